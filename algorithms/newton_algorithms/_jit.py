@@ -1,0 +1,78 @@
+"""Compiles Numba kernels so that they are cached, follow torch's threads, and survive forks."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+
+# Below this estimate of a call's serial time, waking the other threads costs more than it saves.
+_THREADING_MICROSECONDS = 30.0
+
+_launch_lock = threading.Lock()
+_threads_usable: bool | None = None  # None until Numba's threads have been launched
+
+
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit` without the GIL, with IEEE division, and cached on disk."""
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        settings = {"nogil": True, "error_model": "numpy", **options}
+        try:
+            return numba.njit(cache=True, **settings)(function)
+        except RuntimeError:  # neither the install nor the user's cache folder is writable
+            return numba.njit(**settings)(function)
+
+    return compile_lazily
+
+
+class Kernel:
+    """Decorates a function whose outer loop is a `numba.prange`, and runs it threaded where that is safe.
+
+    Keep that loop a thin call of a `jit` function from the same file: the heavy part then compiles once
+    for both forms, and the cache notices when it changes.
+    """
+
+    def __init__(self, body: Any) -> None:
+        twin = FunctionType(body.__code__, body.__globals__, body.__name__)
+        twin.__qualname__ = f"{body.__qualname__}_threaded"  # the cache tells functions apart by this name
+        self._serial = jit()(body)
+        self._threaded = jit(parallel=True)(twin)
+
+    def __call__(self, *args: Any, microseconds: float) -> None:
+        """Run on `args`. `microseconds` is a rough estimate of the time on one thread."""
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if threads > 1 and microseconds > _THREADING_MICROSECONDS and _launch_threads():
+            if numba.get_num_threads() != threads:
+                numba.set_num_threads(threads)
+            self._threaded(*args)
+        else:
+            self._serial(*args)
+
+
+def _launch_threads() -> bool:
+    """Start Numba's threads once, undo the side effects, and say whether they may be used."""
+    global _threads_usable
+    if _threads_usable is None:
+        with _launch_lock:
+            torch_threads = torch.get_num_threads()
+            start_method = multiprocessing.get_start_method(allow_none=True)
+            numba.get_num_threads()
+            torch.set_num_threads(torch_threads)
+            multiprocessing.set_start_method(start_method, force=True)
+            _threads_usable = numba.threading_layer() != "workqueue"  # it aborts on concurrent callers
+    return _threads_usable
+
+
+def _stay_serial() -> None:
+    """OpenMP kills a forked child that uses its parent's threads."""
+    global _threads_usable
+    _threads_usable = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stay_serial)

@@ -1,0 +1,1 @@
+"""Gradients for any solver."""

@@ -1,0 +1,1 @@
+"""Damped Newton steps on a network's outputs, for any loss."""

@@ -1,0 +1,1 @@
+"""Benchmarks and the command line: the only code that uses both packages."""

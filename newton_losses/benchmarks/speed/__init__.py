@@ -1,0 +1,1 @@
+"""Each operation timed beside its peer."""

@@ -1,0 +1,1 @@
+"""SPD solves, eigendecompositions and matrix roots."""
