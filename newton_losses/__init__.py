@@ -1,1 +1,8 @@
 """Damped Newton steps on a network's outputs, for any loss."""
+
+from ._inject import InjectFisher
+from ._loss import NewtonLoss
+from ._protocol import FusedLoss
+from ._step_info import StepInfo
+
+__all__ = ["FusedLoss", "InjectFisher", "NewtonLoss", "StepInfo"]

@@ -1,0 +1,69 @@
+"""The rules of automatic damping. Each is unchanged by scaling the loss."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._scalars import TINY, Scalar, maximum, minimum, read, where
+from ._state import State
+
+# A row whose ‖g‖² exceeds the running mean by this factor is a spike. An event of probability p exceeds it
+# by 1/p, so events down to about one in ten thousand keep their full weight.
+_SPIKE_FACTOR = 1e4
+_MEMORY_STEPS = 2000.0
+_WARM_UP_STEPS = 4
+
+_NOISE_RATE = 0.02
+_NOISE_FACTOR = 30.0
+_LEAST_DAMPING = 1e-4
+_TRUST_RADIUS = 1.0
+
+
+def warm_up(state: State, squares: Tensor) -> State:
+    """Start the running mean from the least median of the first batches, which no spike can raise."""
+    warming = state.steps < _WARM_UP_STEPS
+    if warming is False:
+        return state
+    median = read(torch.where(squares > 0, squares, math.nan).nanmedian().nan_to_num())
+    lower = (state.steps == 0) | (median < state.mean_square)
+    return state._replace(mean_square=where(warming & lower & (median > 0), median, state.mean_square))
+
+
+def spike_bound(state: State) -> Scalar:
+    return _SPIKE_FACTOR * state.mean_square + TINY
+
+
+def _running_mean(state: State, mean: Scalar, value: Scalar) -> Scalar:
+    return mean + (value - mean) / minimum(state.steps + 1, _MEMORY_STEPS)
+
+
+def advance(state: State, squares: Tensor, total: Scalar) -> State:
+    """Take in a batch's squared gradient norms, whose sum is `total`."""
+    bound = spike_bound(state)
+    capped = total if (total <= bound) is True else read(squares.clamp(max=bound).sum())
+    mean = _running_mean(state, state.mean_square, capped / len(squares))
+    mean = where(state.steps < _WARM_UP_STEPS, state.mean_square, mean)
+    return state._replace(steps=state.steps + 1, mean_square=mean)
+
+
+def noise_damping(state: State, unit_curvature: Tensor) -> tuple[Scalar, State]:
+    """λ as a multiple of the typical eigenvalue: large unless the curvature repeats from batch to batch."""
+    noise = state.noise
+    latest: Scalar = 1.0
+    if state.previous is not None and state.previous.shape == unit_curvature.shape:
+        latest = read(torch.dist(unit_curvature, state.previous)) / math.sqrt(2)
+        noise = noise + _NOISE_RATE * (latest - noise)
+    damping = _NOISE_FACTOR * maximum(noise, latest) + _LEAST_DAMPING
+    return damping, state._replace(noise=noise, previous=unit_curvature)
+
+
+def trusted_share(state: State, correction: Scalar) -> tuple[Scalar, State]:
+    """How much of the way from g to the Newton step to go, given this batch's mean ‖d − g‖².
+
+    The trust region holds on average over many steps. One that held for each batch would cut short the
+    steps of rare events alone, and so move the minimiser.
+    """
+    mean = _running_mean(state, state.correction, correction)
+    share = minimum(1.0, _TRUST_RADIUS * (state.mean_square / (mean + TINY)) ** 0.5)
+    return share, state._replace(correction=mean)

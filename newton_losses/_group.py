@@ -1,0 +1,55 @@
+"""The processes that share a batch."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    """Collectives over a process group. Without one, each is the identity."""
+
+    def __init__(self, process_group: Any = None) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                "process_group must be None or a torch.distributed group that this process belongs to, "
+                f"such as torch.distributed.group.WORLD; got {process_group!r}"
+            )
+        self.shared = process_group is not None
+        # torch calls the default group None. Holding it that way lets the wrapper be pickled.
+        self._handle = None if not self.shared or process_group is dist.group.WORLD else process_group
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self._handle) if self.shared else 1
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self._handle) if self.shared else 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.shared:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(tensor, group=self._handle)
+        return tensor
+
+    def counts(self, rows: Tensor) -> list[int]:
+        """How many rows each process has."""
+        if not self.shared:
+            return [len(rows)]
+        shapes = torch.cat(self.gather(torch.tensor([rows.shape], device=rows.device), [1] * self.size))
+        counts, sizes = shapes.T.tolist()
+        if len(set(sizes)) > 1:
+            raise ValueError(f"processes that share curvature need one output size; got {sizes}")
+        return counts
+
+    def gather(self, rows: Tensor, counts: list[int]) -> list[Tensor]:
+        """Every process's rows, in the order of ranks."""
+        if not self.shared:
+            return [rows]
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded, group=self._handle)
+        return [part[:count] for part, count in zip(parts, counts, strict=True)]

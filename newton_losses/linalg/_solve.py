@@ -1,0 +1,98 @@
+"""Damped solves with symmetric matrices."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Up to this condition number a float64 Cholesky factor keeps at least nine digits of the answer.
+_CHOLESKY_CONDITION = 1e6
+
+
+def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
+    """Solve (A + damping·I) x = b by Cholesky's method, in float64 whatever the input's dtype.
+
+    Args:
+        A: Symmetric matrices, (..., m, m), positive definite once damped.
+        b: Vectors, (m,) or (..., m) with the leading axes of `A`; otherwise matrices, (..., m, k).
+        damping: A non-negative number added to the diagonal.
+
+    Returns:
+        x, differentiable in `A` and `b`.
+
+    Examples:
+        >>> solve_spd(torch.tensor([[1.0, 0.0], [0.0, 3.0]]), torch.tensor([2.0, 2.0]), damping=1.0)
+        tensor([1.0000, 0.5000])
+    """
+    if not 0 <= damping < math.inf:
+        raise ValueError(f"damping must be finite and non-negative; got {damping!r}")
+    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
+        raise ValueError(f"A must be square, (..., m, m); got shape {tuple(A.shape)}")
+    is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
+    columns = b.unsqueeze(-1) if is_vector else b
+    if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:
+        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
+    wide = A.double()
+    factor, failures = _damped_cholesky((wide + wide.mT) / 2, damping)
+    if not A.is_meta and not torch.compiler.is_compiling() and failures.any():
+        raise ValueError(f"A + {damping}·I is not positive definite; raise the damping")
+    x = torch.cholesky_solve(columns.double(), factor).to(torch.result_type(A.new_empty(1) * 1.0, b))
+    return x.squeeze(-1) if is_vector else x
+
+
+def _damped_cholesky(A: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    return torch.linalg.cholesky_ex(A + damping * torch.eye(A.shape[-1], dtype=A.dtype, device=A.device))
+
+
+def solve_gram(rows: Tensor, damping: float | Tensor, trace: float | Tensor) -> Tensor:
+    """Return G (GᵀG + damping·I)⁻¹ for float64 `rows` G, where `trace` is that of GᵀG.
+
+    The system has the size of G's shorter side. Nothing here waits for a device.
+    """
+    if rows.shape[0] < rows.shape[1]:  # Woodbury: G (GᵀG + λI)⁻¹ = (GGᵀ + λI)⁻¹ G
+        return solve_gram(rows.T, damping, trace).T
+    if isinstance(damping, float):
+        if damping == 0:
+            return torch.linalg.pinv(rows).T
+        if isinstance(trace, float) and trace <= _CHOLESKY_CONDITION * damping:
+            factor, _ = _damped_cholesky(rows.T @ rows, damping)
+            return rows @ torch.cholesky_inverse(factor)
+    # GᵀG would round away every row that a spike dwarfs. With [G; √λ I] = [Q₁; Q₂] R the answer is Q₁Q₂ᵀ/√λ,
+    # and Householder's method is accurate row by row once the largest rows come first.
+    count, size = rows.shape
+    root = damping**0.5
+    stacked = torch.cat([rows, root * torch.eye(size, dtype=rows.dtype, device=rows.device)])
+    order = torch.linalg.vector_norm(stacked, dim=1).argsort(descending=True)
+    stacked = stacked[order]
+    basis = torch.linalg.qr(stacked).Q
+    del stacked
+    basis = basis[order.argsort()]
+    return basis[:count] @ (basis[count:].T / root)
+
+
+class Expansion(NamedTuple):
+    """Rows bᵢ written in the eigenvectors of a symmetric C, so that f(C) bᵢ is one product for any f.
+
+    The eigenpairs are shared by all rows, or each row has its own Ritz pairs within its Krylov basis.
+    """
+
+    eigenvalues: Tensor
+    coefficients: Tensor
+    eigenvectors: Tensor
+    krylov_basis: Tensor | None = None
+
+    def scaled(self, gains: Tensor) -> Tensor:
+        """The rows f(C) bᵢ, given f at the eigenvalues."""
+        weighted = self.coefficients * gains
+        if self.krylov_basis is None:
+            return weighted @ self.eigenvectors.T
+        return (weighted.unsqueeze(1) @ self.eigenvectors.mT @ self.krylov_basis).squeeze(1)
+
+
+def expand(matrix: Tensor, rows: Tensor) -> Expansion:
+    """Expand `rows` in the eigenvectors of the symmetric `matrix`, found in the matrix's own precision."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(matrix)
+    if matrix.dtype != rows.dtype:
+        eigenvalues, eigenvectors = eigenvalues.to(rows.dtype), eigenvectors.to(rows.dtype)
+    return Expansion(eigenvalues, rows @ eigenvectors, eigenvectors)
