@@ -1,0 +1,24 @@
+"""The command line. A command imports its heavy dependencies when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from .sort import sort
+from .speed import speed
+
+app = typer.Typer(
+    help="Benchmarks of Newton losses on differentiable sorting and shortest paths.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (sort, speed):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="newton-losses")
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,67 @@
+"""The options that the training commands share."""
+
+import math
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from ..task import Training
+
+
+class CurvatureName(StrEnum):
+    NONE = "none"
+    FISHER = "fisher"
+    HESSIAN = "hessian"
+    SAMPLE_FISHER = "sample-fisher"
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("must be a positive number")
+    return value
+
+
+def _check_damping(text: str) -> str:
+    try:
+        if text == "auto" or 0 <= float(text) < math.inf:
+            return text
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"must be auto or a number that is not negative; got {text}")
+
+
+def _check_device(name: str) -> str:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise typer.BadParameter(f"{name} is not available: {str(error).splitlines()[0]}") from error
+    return name
+
+
+Curvatures = Annotated[
+    list[CurvatureName] | None,
+    typer.Option("--curvature", help="Repeat it to compare several.", show_default="a comparison"),
+]
+Damping = Annotated[str, typer.Option(help="auto, or the paper's λ.", callback=_check_damping)]
+Steps = Annotated[int, typer.Option(help="Adam steps.", min=1)]
+LearningRate = Annotated[float, typer.Option(help="Adam's learning rate.", callback=positive)]
+Batch = Annotated[int, typer.Option(help="Samples in a step, over all processes.", min=1)]
+Seed = Annotated[int, typer.Option(help="Seeds the model, the batches and any noise.", min=0, max=2**32)]
+Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.", callback=_check_device)]
+Out = Annotated[Path, typer.Option(help="Folder for results, figures and checkpoints.", file_okay=False)]
+
+
+def trainings(
+    base: Training,
+    curvatures: list[CurvatureName] | None,
+    damping: str,
+    default: tuple[str, ...] = ("none", "fisher", "hessian"),
+) -> list[Training]:
+    """`base` under each curvature that was asked for, or else under each of `default`."""
+    names = dict.fromkeys(str(name).replace("-", "_") for name in curvatures or default)
+    value = damping if damping == "auto" else float(damping)
+    return [replace(base, curvature=name, damping="auto" if name == "none" else value) for name in names]

@@ -1,0 +1,53 @@
+"""newton-losses sort"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..task import Training
+from . import options
+
+
+def sort(
+    method: Annotated[str, typer.Option(help="odd_even, bitonic, neural_sort or soft_sort.")] = "odd_even",
+    distribution: Annotated[str, typer.Option(help="The networks' comparator, such as logistic.")] = "cauchy",
+    temperature: Annotated[
+        float | None, typer.Option(help="Softness.", show_default="as published", callback=options.positive)
+    ] = None,
+    n: Annotated[int, typer.Option("--n", help="Numbers in a list.", min=2)] = 5,
+    loss: Annotated[
+        Literal["stable", "naive"], typer.Option(help="Ours, or the published float32 cross-entropy.")
+    ] = "stable",
+    curvature: options.Curvatures = None,
+    damping: options.Damping = "auto",
+    data: Annotated[
+        str | None,
+        typer.Option(
+            help="A folder of MNIST's files, or mnist to download them.", show_default="bundled digits"
+        ),
+    ] = None,
+    model: Annotated[Literal["small", "cnn"], typer.Option(help="cnn is the published network.")] = "small",
+    steps: options.Steps = 2000,
+    batch: options.Batch = 50,
+    learning_rate: options.LearningRate = 3e-3,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    out: options.Out = Path("runs/sort"),
+) -> None:
+    """Learn to rank four-digit numbers from their images, supervised only by their order."""
+    from ..comparison import compare
+    from ..digits.sort_task import SortTask
+
+    task = SortTask(
+        data=data,
+        method=method.replace("-", "_"),
+        distribution=distribution.replace("-", "_"),
+        temperature=temperature,
+        n=n,
+        loss=loss,
+        model=model,
+        batch=batch,
+    )
+    base = Training(steps, learning_rate, seed=seed, device=device)
+    compare(task, options.trainings(base, curvature, damping), out)

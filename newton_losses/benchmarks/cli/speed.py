@@ -1,0 +1,31 @@
+"""newton-losses speed"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Area(StrEnum):
+    WRAPPER = "wrapper"
+    SORTING = "sorting"
+    PATHS = "paths"
+    LINALG = "linalg"
+
+
+def speed(
+    areas: Annotated[list[Area] | None, typer.Argument(help="What to time.", show_default="all")] = None,
+    wide: Annotated[bool, typer.Option("--wide", help="Sweep sizes, dtypes and layouts instead.")] = False,
+    match: Annotated[str, typer.Option(help="Only the operations whose name contains this.")] = "",
+    threads: Annotated[int | None, typer.Option(help="CPU threads.", show_default="torch's", min=1)] = None,
+    out: Annotated[Path | None, typer.Option(help="Folder for speed.json.", file_okay=False)] = None,
+) -> None:
+    """Time each operation beside its peer, in alternation, through the public API."""
+    import torch
+
+    from ..speed.report import report
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    report([str(area) for area in areas or Area], wide, match, out)

@@ -1,0 +1,1 @@
+"""Handwritten digits, and the benchmarks on them."""

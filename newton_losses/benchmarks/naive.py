@@ -1,0 +1,43 @@
+"""The published baseline: plain float32 binary cross-entropy on the permutation matrix."""
+
+from functools import lru_cache
+
+import torch
+from diffsort import DiffSortNet
+from torch import Tensor, nn
+
+import newton_algorithms
+
+
+@lru_cache(maxsize=8)
+def _network(method: str, n: int, temperature: float, distribution: str, device: torch.device) -> DiffSortNet:
+    if method == "bitonic" and n & (n - 1):
+        raise ValueError(f"diffsort's bitonic network is sure to sort only when n is a power of two; got {n}")
+    return DiffSortNet(method, n, device=device, steepness=1 / temperature, distribution=distribution)
+
+
+class NaiveRankingLoss(nn.Module):
+    """As `RankingLoss`, but with its gradient spikes left in, and on diffsort itself for the networks."""
+
+    def __init__(
+        self,
+        method: str = "odd_even",
+        *,
+        temperature: float = 0.1,
+        distribution: str = "cauchy",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        self.method, self.temperature, self.distribution = method, temperature, distribution
+        self.reduction = reduction
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        n = scores.shape[-1]
+        if self.method in ("odd_even", "bitonic"):
+            network = _network(self.method, n, self.temperature, self.distribution, scores.device)
+            matrix = network(scores)[1].mT
+        else:
+            matrix = newton_algorithms.soft_permutation(scores, self.method, temperature=self.temperature)
+        truth = nn.functional.one_hot(labels.argsort(dim=-1, stable=True), n).to(matrix.dtype)
+        # Rounding can leave an entry just above 1, which torch refuses.
+        return nn.functional.binary_cross_entropy(matrix.clamp(0, 1), truth, reduction=self.reduction)

@@ -1,0 +1,42 @@
+"""Runs the speed cases and prints their table."""
+
+import importlib
+import platform
+from pathlib import Path
+
+import torch
+from rich.table import Table
+
+from ..comparison import console, progress_bars
+from ..storage import save_json
+from .timing import measure
+
+
+def report(areas: list[str], wide: bool, match: str, out: Path | None) -> None:
+    machine = f"{platform.machine()}, torch {torch.__version__}, threads: {torch.get_num_threads()}"
+    table = Table("operation", "peer", title=machine, caption="ratio: the peer's time over ours")
+    for heading in ("ours ms", "peer ms", "ratio", "aim"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    rows = []
+    bars = progress_bars()
+    bars.live.auto_refresh = False  # its thread would disturb the timings
+    with bars:
+        for area in areas:
+            bar = bars.add_task(area, total=None)
+            torch.manual_seed(0)
+            for case in importlib.import_module(f".{area}", __package__).cases(wide):
+                if match not in case.name:
+                    continue
+                ours, peer = (1000 * seconds for seconds in measure(case))
+                ratio = peer / ours
+                aim = f"{case.target:.3g}" if ratio >= case.target else f"missed {case.target:.3g}"
+                table.add_row(case.name, case.peer_name, f"{ours:.4g}", f"{peer:.4g}", f"{ratio:.3g}", aim)
+                names = {"area": area, "operation": case.name, "peer": case.peer_name}
+                rows.append(names | {"ours_ms": ours, "peer_ms": peer, "target": case.target})
+                bars.update(bar, advance=1, refresh=True)
+            bars.remove_task(bar)
+    if not rows:
+        raise ValueError(f"no operation's name contains {match!r}")
+    console.print(table)
+    if out is not None:
+        save_json(out / "speed.json", {"machine": machine, "cases": rows})
