@@ -1,0 +1,61 @@
+"""Runs a fused kernel where that is safe, and leaves everything else to the definition in torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+# A kernel's result, and the function from its cotangent to the input's gradient.
+Linearised = tuple[Tensor, Callable[[Tensor], Tensor]]
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Whether `x` holds numbers that can be read now, with nothing tracing or transforming the call."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in (Tensor, torch.nn.Parameter)
+        or x.is_meta
+        or torch._C._are_functorch_transforms_active()
+        or _functorch.is_legacy_batchedtensor(x)
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def is_fusable(x: Tensor) -> bool:
+    return x.is_cpu and is_concrete(x)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Any, definition: Any) -> Tensor:
+        result, ctx.pull_back = kernel(x, True)
+        ctx.definition = definition
+        ctx.save_for_backward(x)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        differentiable = torch.is_grad_enabled()
+        if not differentiable and is_fusable(cotangent):
+            return ctx.pull_back(cotangent), None, None
+        with torch.enable_grad():
+            return (
+                torch.autograd.grad(ctx.definition(x), x, cotangent, create_graph=differentiable)[0],
+                None,
+                None,
+            )
+
+
+def fused(
+    x: Tensor, kernel: Callable[[Tensor, bool], Linearised], definition: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`kernel(x, needs_gradient)`, with higher derivatives from `definition`."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Fused.apply(x, kernel, definition)
+    return kernel(x, False)[0]

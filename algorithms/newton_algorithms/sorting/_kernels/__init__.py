@@ -1,0 +1,1 @@
+"""Fused CPU kernels, each tested against its definition in torch."""

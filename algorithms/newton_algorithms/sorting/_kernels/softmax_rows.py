@@ -1,0 +1,81 @@
+"""The rows of NeuralSort and SoftSort, which their kernels share. Each lane holds another rank of one list.
+
+Items stand in sorted order. The logit of position q in row r is minus the cost of the gaps between them.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._softmax import WIDEST_GAP
+from .elementary import exp, helper, inline, total
+from .lanes import WIDTH, where, with_lane
+
+
+@helper
+def sort_list(values: Any, count: int, steepness: float, order: Any, gaps: Any) -> None:
+    """Find the stable order of the first `count` values, and the gaps between them in temperatures."""
+    for j in range(count):
+        value, lower = values[j], 0
+        for k in range(count):
+            lower += (values[k] < value) | ((values[k] == value) & (k < j))
+        order[lower] = j
+    for t in range(count - 1):
+        gaps[t] = min((np.float64(values[order[t + 1]]) - values[order[t]]) * steepness, WIDEST_GAP)
+
+
+@inline
+def ranks_from(first: int, count: int, zero: Any) -> Any:
+    """The next ranks, with the last one repeated past the end; and which of them are new."""
+    ranks = zero
+    for at in range(WIDTH):
+        ranks = with_lane(ranks, at, at)
+    return np.minimum(ranks + first, count - 1), ranks + first < count
+
+
+@inline
+def tolls(ranks: Any, t: int, growth: float) -> Any:
+    """The weight of gap t for the positions above it, and for those below."""
+    above = ranks <= t
+    return where(above, 1 + growth * (t - ranks), 0), where(above, 0, 1 + growth * (ranks - (t + 1)))
+
+
+@helper
+def softmax(gaps: Any, count: int, ranks: Any, growth: float, costs: Any, p: Any) -> Any:
+    """Fill the costs and the probabilities. Returns the sum that normalised them."""
+    costs[0] = cost = ranks * 0
+    for t in range(count - 1):
+        costs[t + 1] = costs[t] + tolls(ranks, t, growth)[0] * gaps[t]
+    for t in range(count - 2, -1, -1):
+        cost += tolls(ranks, t, growth)[1] * gaps[t]
+        costs[t] += cost
+    partition = ranks * 0
+    for q in range(count):
+        p[q] = exp(0 - costs[q])
+        partition += p[q]
+    inverse = 1 / partition
+    for q in range(count):
+        p[q] *= inverse
+    return partition
+
+
+@helper
+def add_by_gap(by_logit: Any, count: int, ranks: Any, new: Any, growth: float, by_gap: Any) -> None:
+    """Add derivatives by the logits, as derivatives by the gaps."""
+    below = above = ranks * 0
+    for t in range(count - 1):
+        u = count - 2 - t
+        below += where(new, by_logit[t], 0)
+        above += where(new, by_logit[u + 1], 0)
+        by_gap[t] -= tolls(ranks, t, growth)[1] * below
+        by_gap[u] -= tolls(ranks, u, growth)[0] * above
+
+
+@helper
+def drain_to_items(by_gap: Any, count: int, items: Any, scale: float, gradient: Any) -> None:
+    """Add derivatives by the gaps to the gradient of the items at their ends, and clear them."""
+    before = 0.0
+    for q in range(count):
+        after = total(by_gap[q]) * scale  # the last position has no gap, and holds zero
+        gradient[items[q]] += before - after
+        by_gap[q], before = by_gap[count - 1], after

@@ -1,0 +1,150 @@
+"""Differentiable sorting, ranking and top-k."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .._arguments import check_count, promote
+from ._lists import Lists, check_mask
+from ._methods import Temperature, choose_method, require_matrix
+
+
+def _along(
+    operation: Callable[[Lists], Tensor],
+    x: Tensor,
+    options: tuple[str, Temperature, str],
+    negate: bool,
+    mask: Tensor | None,
+    dim: int,
+) -> Tensor:
+    """Apply an operation to the lists along `dim`, which a result of the input's shape keeps in place."""
+    method = choose_method(*options)
+    x, dtype = promote("x", x)
+    if not -x.ndim <= dim < x.ndim:
+        raise IndexError(f"dim {dim} is out of range for x of shape {tuple(x.shape)}")
+    mask, square, last = check_mask(mask, x), operation is Lists.matrix, dim in (-1, x.ndim - 1)
+    if not last:
+        x, mask = x.movedim(dim, -1), None if mask is None else mask.movedim(dim, -1)
+    shape = (*x.shape, x.shape[-1]) if square else x.shape
+    if x.numel() == 0:
+        result = (x.unsqueeze(-1) if square else x).expand(shape).clone()
+    else:
+        if x.ndim != 2:
+            x, mask = x.reshape(-1, shape[-1]), None if mask is None else mask.reshape(-1, shape[-1])
+        result = operation(Lists(-x if negate else x, mask, method, options[1]))
+        result = result if result.shape == shape else result.reshape(shape)
+    result = result if last or square else result.movedim(-1, dim)
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def soft_permutation(
+    x: Tensor,
+    method: str = "odd_even",
+    *,
+    temperature: Temperature = None,
+    distribution: str = "cauchy",
+    descending: bool = False,
+    mask: Tensor | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """The relaxed permutation matrix `P[..., rank, item]`, so that `P @ x` sorts.
+
+    Each row sums to 1, and for the two networks each column does too. An infinite score takes the rank at
+    its end. A NaN makes its own list's result NaN.
+
+    Args:
+        x: Scores of any shape. Integers give the default floating dtype.
+        method: `"odd_even"` or `"bitonic"` (sorting networks), `"neural_sort"` or `"soft_sort"` (a softmax
+            for each rank). The other operators also take `"projection"`, which has no matrix.
+        temperature: The softness τ > 0, in the units of `x`: a number, or a tensor that may be learned. The
+            default is 0.1, except for `"projection"`, where it is 2/n (2 in `soft_topk`).
+        distribution: For the networks, the F with which a comparator keeps the share F((b − a)/τ):
+            `"cauchy"`, `"logistic"`, `"gaussian"`, `"reciprocal"`, `"optimal"` or `"logistic_phi"`.
+        descending: Whether the largest score comes first.
+        mask: True for real items. They take the first ranks; the other rows and columns are zero.
+        dim: The axis of the lists.
+
+    Returns:
+        A tensor of shape (..., n, n), where ... are the other axes of `x`.
+
+    Examples:
+        >>> import torch
+        >>> keys, payload = torch.tensor([3.0, 1.0, 2.0]), torch.tensor([10.0, 20.0, 30.0])
+        >>> (soft_permutation(keys, temperature=1e-3) @ payload).round()
+        tensor([20., 30., 10.])
+    """
+    require_matrix(method, "soft_permutation", "soft_sort or soft_rank")
+    return _along(Lists.matrix, x, (method, temperature, distribution), descending, mask, dim)
+
+
+def soft_sort(
+    x: Tensor,
+    method: str = "odd_even",
+    *,
+    temperature: Temperature = None,
+    distribution: str = "cauchy",
+    descending: bool = False,
+    mask: Tensor | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """The softly sorted values `P @ x`, shaped like `x`. With a mask, zeros follow the real items.
+
+    The options are those of `soft_permutation`. `"projection"` gives the nearest mix of the permutations of
+    `x` to (1, …, n)/τ, which is the exact sort as long as neighbouring values lie within 1/τ.
+
+    Examples:
+        >>> import torch
+        >>> soft_sort(torch.tensor([3.0, 1.0, 2.0]), "neural_sort", temperature=0.01, descending=True)
+        tensor([3., 2., 1.])
+    """
+    values = _along(Lists.sort, x, (method, temperature, distribution), descending, mask, dim)
+    return 0 - values if descending else values
+
+
+def soft_rank(
+    x: Tensor,
+    method: str = "odd_even",
+    *,
+    temperature: Temperature = None,
+    distribution: str = "cauchy",
+    descending: bool = False,
+    mask: Tensor | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """Each item's soft rank `(1, …, n) @ P`, shaped like `x`. Padding gets 0.
+
+    The options are those of `soft_permutation`. `"projection"` gives the nearest mix of the permutations of
+    (1, …, n) to x/τ, in O(n log n).
+
+    Examples:
+        >>> import torch
+        >>> soft_rank(torch.tensor([5.0, 0.0, 0.5]), "projection", temperature=1.0)
+        tensor([3.0000, 1.2500, 1.7500])
+    """
+    return _along(Lists.rank, x, (method, temperature, distribution), descending, mask, dim)
+
+
+def soft_topk(
+    x: Tensor,
+    k: int,
+    method: str = "odd_even",
+    *,
+    temperature: Temperature = None,
+    distribution: str = "cauchy",
+    descending: bool = False,
+    mask: Tensor | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """Each item's membership of the `k` largest, shaped like `x`: the sum of P's rows for those ranks.
+
+    Memberships sum to `k`, or to the list's length if that is less. They lie in [0, 1], except that
+    NeuralSort and SoftSort can exceed 1. The options are those of `soft_permutation`; `descending` changes
+    nothing, since the largest items are the same in either order.
+
+    Examples:
+        >>> import torch
+        >>> soft_topk(torch.tensor([5.0, 4.0, 0.0, -1.0]), 2).round(decimals=1)
+        tensor([1., 1., 0., 0.])
+    """
+    check_count("k", k, minimum=0)
+    return _along(lambda lists: lists.top(k), x, (method, temperature, distribution), False, mask, dim)

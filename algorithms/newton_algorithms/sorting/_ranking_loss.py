@@ -1,0 +1,132 @@
+"""The cross-entropy between a relaxed permutation matrix and the true one."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._dispatch import Linearised, fused, is_fusable
+from ._distributions import LOG_ZERO
+from ._kernels.launch import LabelledLists, ranking_loss
+from ._list_loss import ListLoss
+from ._memory import check_memory
+from ._methods import Temperature, require_matrix, stretch
+
+
+class RankingLoss(ListLoss):
+    """Binary cross-entropy between `soft_permutation(scores)` and the order of the labels.
+
+    With M[r, g] the mass of rank r on the items that share label g, and Q[r, g] = 1 where rank r belongs to
+    that label, a list of n real items has the loss −Σ (Q log M + (1 − Q) log(1 − M)) / n². Without ties
+    that is the mean over the entries of P. Nothing is clamped and nothing underflows, so the worst mistakes
+    keep their gradient. Infinite scores are left out like padding.
+
+    Args:
+        method: `"odd_even"`, `"bitonic"`, `"neural_sort"` or `"soft_sort"`.
+        temperature: As in `soft_permutation`. A `Parameter` is learned.
+        distribution: As in `soft_permutation`.
+        reduction: `"mean"` or `"sum"` over the lists, or `"none"`.
+
+    Examples:
+        A tie between two items leaves every entry of P at ½, and the loss at log 2:
+
+        >>> RankingLoss()(torch.zeros(2), torch.tensor([0, 1]))
+        tensor(0.6931)
+    """
+
+    def __init__(
+        self,
+        method: str = "odd_even",
+        *,
+        temperature: Temperature = 0.1,
+        distribution: str = "cauchy",
+        reduction: str = "mean",
+    ) -> None:
+        require_matrix(method, "RankingLoss", "SpearmanLoss or NDCGLoss")
+        super().__init__(method, temperature, distribution, reduction)
+
+    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        method, n = self._method(), scores.shape[1]
+        check_memory(method, "loss", scores, fused=False)
+        if n == 1:  # a network without layers
+            return (
+                torch.where(scores.isinf() if mask is None else scores.isinf() | ~mask, 0, scores)[:, 0] * 0
+            )
+        real = ~scores.isinf() if mask is None else mask & ~scores.isinf()
+        count, positions = real.sum(1, keepdim=True), torch.arange(n, device=scores.device)
+        order = real.argsort(dim=1, descending=True, stable=True)
+        x, labels, real = (
+            torch.where(real, scores, 0).gather(1, order),
+            labels.gather(1, order),
+            positions < count,
+        )
+        # A group is named by its first rank, which is the number of lower labels.
+        groups = torch.where(
+            real, ((labels.unsqueeze(1) < labels.unsqueeze(2)) & real.unsqueeze(1)).sum(2), -1
+        )
+        owners = torch.where(real, groups.sort(1)[0].gather(1, (positions - count) % n), -1)
+        right = owners.unsqueeze(1) == positions.unsqueeze(1)
+        log_mass = method.log_mass(x, count, groups)  # type: ignore[union-attr]
+        log_wrong = torch.where(right, LOG_ZERO, log_mass)
+        dominant = log_wrong > math.log(0.75)  # 1 − M would cancel, so add up the row's other entries
+        log_rest = torch.where(dominant, LOG_ZERO, log_mass).logsumexp(1, keepdim=True)
+        log_spared = torch.log1p(-torch.where(dominant, LOG_ZERO, log_wrong).exp())
+        total = torch.where(right, log_mass, torch.where(dominant, log_rest, log_spared)).sum((1, 2))
+        graded = (groups.amax(1, keepdim=True) > 0).to(x.dtype)
+        unknown = (real & (labels.isnan() | x.isnan())).any(1, keepdim=True)
+        return total * torch.where(unknown, math.nan, -graded / count.clamp(min=1) ** 2).squeeze(1)
+
+    def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        method, definition = self._method(), super()._reduced
+        if isinstance(self.temperature, Tensor):
+            mask = ~scores.isinf() if mask is None else mask & ~scores.isinf()
+            scores = torch.where(mask, scores, 0) * stretch(method, self.temperature.reshape(()), scores)
+        if not is_fusable(scores) or scores.numel() == 0:
+            return definition(scores, labels, mask)
+
+        def kernel(x: Tensor, needs_gradient: bool) -> Linearised:
+            check_memory(method, "loss", x, fused=True)
+            losses, gradients, _ = ranking_loss(method, LabelledLists.of(x, labels, mask), needs_gradient)
+            shape = x.shape
+            if self.reduction == "none":
+                each = torch.from_numpy(losses.reshape(shape[:-1]))
+                return each, lambda by_loss: torch.from_numpy(gradients).view(shape) * by_loss.unsqueeze(-1)
+            share = 1 / len(losses) if self.reduction == "mean" else 1
+            loss = torch.from_numpy(np.asarray(losses.sum() * share))
+            return loss, lambda by_loss: torch.from_numpy(gradients.reshape(shape) * (by_loss.item() * share))
+
+        return fused(scores, kernel, lambda x: definition(x, labels, mask))
+
+    def derivatives(
+        self, scores: Tensor, labels: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]] | None:
+        """Each list's loss and gradient, and a function from weights to the weighted sum of their Hessians.
+
+        `NewtonLoss` calls this. It returns `None` where only autograd can answer. Lists with a NaN are left
+        out of the sum.
+        """
+        scores, labels, mask, _ = self._arguments(scores, labels, mask)
+        method = self._method()
+        if not is_fusable(scores) or scores.numel() == 0:
+            return None
+        if isinstance(temperature := self.temperature, Tensor):
+            if temperature.requires_grad:
+                return None
+            method = method._replace(temperature=temperature.item())
+        check_memory(method, "loss", scores, fused=True)
+        lists = LabelledLists.of(scores, labels, mask)
+        losses, gradients, _ = ranking_loss(method, lists, True)
+
+        def hessian_sum(weights: Tensor) -> Tensor:
+            check_memory(method, "hessian", scores, fused=True)
+            half = ranking_loss(method, lists, True, weights.numpy(force=True).astype(np.float64))[2]
+            return torch.from_numpy((half + half.T).astype(losses.dtype))
+
+        shape = scores.shape
+        return (
+            torch.from_numpy(losses.reshape(shape[:-1])),
+            torch.from_numpy(gradients.reshape(shape)),
+            hessian_sum,
+        )

@@ -1,0 +1,64 @@
+"""NeuralSort and SoftSort, defined in torch.
+
+In both, the logit of the item at sorted position q in row r is, up to a constant, −Σ (1 + growth·k)·gapₖ/τ
+over the gaps from r to q, with k counting from 0. SoftSort has growth 0 and NeuralSort 2. Unlike the
+published formula this sum has no cancellation, and unlike |·| it leaves tied scores a gradient.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._distributions import LOG_ZERO
+
+GROWTH = {"neural_sort": 2.0, "soft_sort": 0.0}
+WIDEST_GAP = 1e20
+
+
+class Softmax(NamedTuple):
+    name: str
+    temperature: float
+
+    def _log_rows(self, x: Tensor, count: Tensor, ranks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """log P (B, rank, position) for `ranks` (B, rank) or all of them, and the item at each position."""
+        positions = torch.arange(x.shape[1], device=x.device)
+        real = positions < count
+        order = x.detach().masked_fill(~real, torch.inf).argsort(dim=1, stable=True)
+        values = x.gather(1, order)
+        gaps = (values.diff() * real[:, 1:] / self.temperature).clamp(max=WIDEST_GAP).unsqueeze(1)
+        steps = (positions[:-1] - (positions if ranks is None else ranks).unsqueeze(-1)).to(x.dtype)
+        up = (1 + GROWTH[self.name] * steps) * (steps >= 0)
+        down = (1 - GROWTH[self.name] * (steps + 1)) * (steps < 0)
+        pad = torch.nn.functional.pad
+        costs = pad((up * gaps).cumsum(2), (1, 0)) + pad((down * gaps).flip(2).cumsum(2).flip(2), (0, 1))
+        return torch.where(real.unsqueeze(1), -costs, LOG_ZERO).log_softmax(2), order
+
+    def matrix(self, x: Tensor, count: Tensor) -> Tensor:
+        log_p, order = self._log_rows(x, count)
+        return log_p.exp().gather(2, order.argsort(1).unsqueeze(1).expand_as(log_p))
+
+    def sort(self, x: Tensor, count: Tensor) -> Tensor:
+        log_p, order = self._log_rows(x, count)
+        return (log_p.exp() * x.gather(1, order).unsqueeze(1)).sum(2)
+
+    def spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
+        log_p, order = self._log_rows(x, count)
+        weights = weights * (torch.arange(x.shape[1], device=x.device) < count)
+        return x.scatter(1, order, (log_p.exp() * weights.unsqueeze(2)).sum(1))
+
+    def log_top(self, x: Tensor, count: Tensor, weights: Tensor, k: int) -> Tensor:
+        """The log of `spread`, for weights that are zero below the last k ranks."""
+        ranks = count - 1 - torch.arange(min(k, x.shape[1]), device=x.device)
+        log_p, order = self._log_rows(x, count, ranks.clamp(min=0))
+        log_weights = (weights.gather(1, ranks.clamp(min=0)) * (ranks >= 0)).log().clamp(min=LOG_ZERO)
+        return x.scatter(1, order, (log_p + log_weights.unsqueeze(2)).logsumexp(1))
+
+    def log_mass(self, x: Tensor, count: Tensor, groups: Tensor) -> Tensor:
+        log_p, order = self._log_rows(x, count)
+        real = torch.arange(x.shape[1], device=x.device) < count
+        log_p = torch.where(real.unsqueeze(2), log_p, LOG_ZERO).mT
+        groups = groups.gather(1, order).clamp(min=0).unsqueeze(2).expand_as(log_p)
+        peaks = torch.full_like(log_p, LOG_ZERO).scatter_reduce(1, groups, log_p.detach(), "amax")
+        sums = torch.zeros_like(log_p).scatter_add(1, groups, (log_p - peaks.gather(1, groups)).exp())
+        return peaks + torch.where(sums > 0, sums, 1).log()
