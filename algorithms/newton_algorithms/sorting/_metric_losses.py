@@ -34,7 +34,7 @@ class TopKLoss(ListLoss):
     Examples:
         Class 2 ties for second place, so it is half inside the top two:
 
-        >>> TopKLoss(2, temperature=1e-6)(torch.tensor([9.0, 1.0, 1.0, -5.0]), torch.tensor(2))
+        >>> TopKLoss(2, "neural_sort")(torch.tensor([9.0, 1.0, 1.0, -5.0]), torch.tensor(2))
         tensor(0.6931)
     """
 
