@@ -24,7 +24,7 @@ def resolve_reduction(loss_fn: Callable[..., Any], requested: str | None) -> str
 
 
 def offers_derivatives(loss_fn: object) -> bool:
-    """Whether the loss is a `FusedLoss`. A subclass that changes the value alone has outgrown its parent's."""
+    """Whether the loss is a `FusedLoss`. A subclass that changes only the value is not."""
     for cls in type(loss_fn).__mro__:
         if "derivatives" in vars(cls):
             return hasattr(loss_fn, "output_dims")

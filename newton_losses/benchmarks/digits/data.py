@@ -45,6 +45,6 @@ def load_digits(source: str | None = None) -> Digits:
         parts = [(images[:cut], labels[:cut]), (images[cut:], labels[cut:]), test]
     checksum, splits = 0, {}
     for split, (images, labels) in zip(("train", "validation", "test"), parts, strict=True):
-        checksum = zlib.crc32(labels.astype(np.uint8), zlib.crc32(images.astype(np.uint8), checksum))
+        checksum = zlib.crc32(images.astype(np.uint8).tobytes() + labels.astype(np.uint8).tobytes(), checksum)
         splits[split] = torch.tensor(images, dtype=torch.float32).div_(brightest), torch.tensor(labels).long()
     return Digits(name, splits, checksum)

@@ -1,0 +1,90 @@
+"""Two gloo processes on loopback against one process with the whole batch."""
+
+import copy
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from newton_losses import InjectFisher, NewtonLoss
+
+# The output size, and where each batch of ten is cut between the processes.
+LAYOUTS = {"tall": (3, [5, 2, 9, 0, 4, 7, 5]), "wide": (16, [5, 3, 10, 6]), "matrix-free": (1100, [3, 10])}
+CASES = [
+    (kind, damping, layout)
+    for kind, damping, layout in itertools.product(
+        ["fisher", "hessian", "sample_fisher", "layer"], ["auto", 0.5], LAYOUTS
+    )
+    if layout != "matrix-free" or kind == "hessian"
+]
+NAN_STEP, SPIKE_STEP = 2, 5
+
+
+def loss(y, q, weights):
+    return weights * (torch.sin(y - q).mean(1) + (y - q).square().sum(1))
+
+
+def run(kind, damping, layout, rank=None):
+    """The parameters' gradient at each step, and the final state."""
+    torch.manual_seed(0)
+    size, cuts = LAYOUTS[layout]
+    group = None if rank is None else dist.group.WORLD
+    model = nn.Linear(4, size, dtype=torch.float64)
+    network = model if rank is None else nn.parallel.DistributedDataParallel(model)
+    if kind == "layer":
+        module = InjectFisher(damping, process_group=group)
+    else:
+        module = NewtonLoss(loss, kind, damping, process_group=group)
+    module = pickle.loads(pickle.dumps(copy.deepcopy(module))) if kind == "layer" else copy.deepcopy(module)
+    criterion = (lambda y, *rest: loss(module(y), *rest).mean()) if kind == "layer" else module
+    gradients = []
+    for step, cut in enumerate(cuts):
+        batch = [torch.randn(10, 4).double(), torch.randn(10, size).double(), torch.ones(10).double()]
+        batch[2][0] = {NAN_STEP: torch.nan, SPIKE_STEP: 1e6}.get(step, 1.0)
+        x, *rest = batch if rank is None else (t.tensor_split([cut])[rank] for t in batch)
+        if rank == 0:  # the other process knows nothing of these
+            criterion(model(x), *rest)
+            if kind != "layer":
+                module.target(model(x), *rest)
+        model.zero_grad()
+        criterion(network(x), *rest).backward()
+        gradients.append(model.weight.grad.clone())
+    return gradients, module.get_extra_state()
+
+
+def worker(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(minutes=3)
+    )
+    torch.save([run(*case, rank) for case in CASES], f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    worker(int(sys.argv[1]), sys.argv[2])
+
+
+def test_two_processes_match_one(tmp_path):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    workers = [
+        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in (0, 1)
+    ]
+    assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    for case, *results in zip(CASES, *(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True):
+        expected = run(*case)
+        for found in results:
+            torch.testing.assert_close(
+                found,
+                expected,
+                rtol=1e-6,
+                atol=1e-8,
+                equal_nan=True,
+                msg=lambda text, case=case: f"{case}: {text}",
+            )

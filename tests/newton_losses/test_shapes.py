@@ -1,0 +1,152 @@
+"""Every form of output, loss and argument."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from newton_losses import InjectFisher, NewtonLoss
+
+pytestmark = pytest.mark.parametrize("curvature", ["fisher", "hessian", "sample_fisher"])
+
+
+def gradient(criterion, y, *args, **kwargs):
+    y = y.detach().requires_grad_()
+    criterion(y, *args, **kwargs).backward()
+    return y.grad
+
+
+def elementwise(y, q):
+    return torch.cosh(y - q)
+
+
+def per_sample(y, q):
+    return elementwise(y, q).flatten(1).mean(1)
+
+
+def test_scalar_per_sample_and_per_element_losses_agree(curvature):
+    y, q = torch.randn(2, 5, 2, 3, 2)
+    expected = gradient(NewtonLoss(per_sample, curvature, 0.1), y.flatten(1), q.flatten(1)).view_as(y)
+    for loss in (elementwise, per_sample, lambda y, q: elementwise(y, q).mean()):
+        assert_close(gradient(NewtonLoss(loss, curvature, 0.1), y, q), expected)
+
+
+def test_the_reduction_of_the_loss_is_followed(curvature):
+    y, q = torch.randn(2, 5, 3)
+    expected = gradient(NewtonLoss(lambda y, q: (y - q) ** 2, curvature, 0.1, reduction="sum"), y, q)
+    for loss in (torch.nn.MSELoss(reduction="sum"), partial(F.mse_loss, reduction="sum")):
+        assert_close(gradient(NewtonLoss(loss, curvature, 0.1), y, q), expected)
+        with pytest.raises(ValueError, match="contradicts"):
+            NewtonLoss(loss, curvature, reduction="mean")
+
+
+def test_no_reduction_weights_each_direction(curvature):
+    y, q = torch.randn(2, 5, 3)
+    weights = torch.tensor([0.0, 1.0, -2.0, 3.0, 0.5])
+    unreduced = NewtonLoss(elementwise, curvature, 0.1, reduction="none")
+    directions = gradient(NewtonLoss(elementwise, curvature, 0.1, reduction="sum"), y, q)
+    assert_close(gradient(lambda y: unreduced(y, q).sum(1) @ weights, y), weights[:, None] * directions)
+    with pytest.raises(ValueError, match="same weight"):
+        gradient(lambda y: (unreduced(y, q) * torch.rand(5, 3)).sum(), y)
+
+
+def test_sequences_with_two_batch_axes(curvature):
+    y, labels = torch.randn(4, 2, 3).transpose(0, 1), torch.randint(3, (2, 4))
+
+    def token_loss(y, labels):
+        return F.cross_entropy(y.mT, labels, reduction="none")
+
+    expected = gradient(NewtonLoss(F.cross_entropy, curvature, 0.1), y.flatten(0, 1), labels.flatten())
+    assert_close(
+        gradient(NewtonLoss(token_loss, curvature, 0.1, batch_dims=2), y, labels), expected.view_as(y)
+    )
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_scalar_outputs(curvature, shape):
+    y, q = torch.randn(2, *shape)
+    criterion = NewtonLoss(elementwise, curvature, 0.1)
+    assert_close(gradient(criterion, y, q), gradient(criterion, y.view(-1, 1), q.view(-1, 1)).view(shape))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_an_empty_batch_changes_nothing(curvature, shape, reduction):
+    criterion = NewtonLoss(elementwise, curvature, reduction=reduction)
+    before = criterion.get_extra_state()
+    assert gradient(criterion, *torch.randn(2, *shape)).shape == shape
+    assert torch.equal(criterion.get_extra_state(), before)
+
+
+def test_the_output_size_may_change_between_steps(curvature):
+    criterion = NewtonLoss(elementwise, curvature)
+    for size in (3, 3, 7, 1, 3):
+        y, q = torch.randn(2, 4, size)
+        assert (gradient(criterion, y, q) * torch.sinh(y - q)).sum() > 0
+
+
+def test_keyword_and_non_tensor_arguments_reach_the_loss(curvature):
+    def loss(output, name, *, y, power):
+        return getattr(torch, name)(output - y) ** power
+
+    y, q = torch.randn(2, 5, 3)
+    expected = gradient(NewtonLoss(elementwise, curvature), y, q)
+    assert_close(gradient(NewtonLoss(loss, curvature), y, "cosh", y=q, power=1), expected)
+
+
+@pytest.mark.parametrize("damping", ["auto", 0.1])
+def test_padding_changes_nothing_and_gets_no_gradient(curvature, damping):
+    def loss(y, q, mask=None):
+        errors = y - q if mask is None else torch.where(mask, y - q, 0)
+        return torch.cosh(errors).sum(1) + errors.sum(1).square()
+
+    y, q = torch.randn(2, 6, 3)
+    mask = torch.rand(6, 3) < 0.7
+    found = gradient(NewtonLoss(loss, curvature, damping), y, q, mask=mask)
+    assert not found[~mask].any()
+    padded = (F.pad(y, (2, 0), value=torch.nan), F.pad(q, (2, 0)), F.pad(mask, (2, 0)))
+    assert_close(gradient(NewtonLoss(loss, curvature, damping), *padded), F.pad(found, (2, 0)))
+
+
+def test_parameters_and_other_arguments_get_their_ordinary_gradient(curvature):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor(0.7))
+
+        def forward(self, y, q):
+            return elementwise(y * self.scale, q)
+
+    loss, y, q = Scaled(), torch.randn(5, 3), torch.randn(5, 3, requires_grad=True)
+    expected = torch.autograd.grad(3 * loss(y, q).mean(), [loss.scale, q])
+    criterion = NewtonLoss(loss, curvature, 0.1)
+    found = gradient(lambda y: 3 * criterion(y, q), y)
+    assert list(criterion.parameters()) == [loss.scale]
+    assert_close((loss.scale.grad, q.grad), expected)
+    assert_close(found, 3 * (y - criterion.target(y, q)) / 5)
+
+
+def test_a_random_loss_is_drawn_once(curvature):
+    draws = []
+
+    def noisy(y):
+        draws.append(torch.randn_like(y))
+        return elementwise(y, draws[-1])
+
+    y = torch.randn(5, 3)
+    found = gradient(NewtonLoss(noisy, curvature, 0.1), y)
+    assert len(draws) == 1
+    assert_close(found, gradient(NewtonLoss(elementwise, curvature, 0.1), y, draws[0]))
+
+
+def test_in_place_operations_are_safe(curvature):
+    y, q = torch.randn(2, 5, 3)
+    original = y.clone()
+    expected = gradient(NewtonLoss(elementwise, curvature, 0.1), y, q)
+    criterion = NewtonLoss(lambda y: torch.cosh(y.sub_(q)), curvature, 0.1)
+    assert_close(gradient(lambda y: criterion(y).mul_(2), y), 2 * expected)
+    if curvature == "fisher":
+        assert_close(gradient(lambda y: torch.cosh(InjectFisher(0.1)(y).sub_(q)).mean(), y), expected)
+    assert torch.equal(y, original)
