@@ -1,6 +1,5 @@
 """The gradient and Hessian of a loss that the wrapper knows nothing about."""
 
-import random
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,7 +12,8 @@ from ._graph import LossGraph
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
 _BATCHED_ELEMENTS = 2**16
 
-_chance = random.Random()
+# Rows whose products disagree by more than this share are tested for coupling exactly.
+_SUSPICIOUS = 1e-4
 
 
 class NotTwiceDifferentiableError(RuntimeError):
@@ -52,8 +52,7 @@ class AutogradHessian:
     """Σ wᵢHᵢ and its products, from a differentiable `gradient` that is 1/`scale` times the rows gᵢ.
 
     One backward pass with the same vector in every row gives Hᵢv for all i at once, provided that each
-    row's gradient depends on that row alone. That is checked, for every pair of rows when `thorough` and
-    otherwise for a random half of the pairs.
+    row's gradient depends on that row alone. The first products check that.
     """
 
     def __init__(
@@ -65,15 +64,13 @@ class AutogradHessian:
         scale: float | Tensor,
         shape: tuple[int, int],
         mask: Tensor | None,
-        thorough: bool,
     ) -> None:
         self._gradient, self._y, self._graph, self._scale = gradient, y, graph, scale
         self._count, self._size = shape
         self._mask = None if mask is None else mask.reshape(shape)
         self._dtype = torch.promote_types(y.dtype, torch.float32)
         self._batched = True
-        bits = list(range(max(self._count - 1, 0).bit_length()))
-        self._unchecked_bits = bits if thorough or not bits else [_chance.choice(bits)]
+        self._checked = self._count < 2
 
     def __call__(self, weights: Tensor) -> Tensor:
         return self.multiply(weights, torch.eye(self._size, dtype=self._y.dtype, device=self._y.device))
@@ -92,22 +89,38 @@ class AutogradHessian:
         chunk = max(1, _BATCHED_ELEMENTS // self._y.numel())
         for start in range(0, len(vectors), chunk):
             tangents = vectors[start : start + chunk].unsqueeze(1).expand(-1, self._count, -1)
-            wanted = len(tangents)
-            probes = self._probes()
-            images = self._backward(tangents if probes is None else torch.cat([tangents, probes]))
-            if probes is not None:
-                _refuse_coupling(probes, images[wanted:])
-            yield slice(start, start + wanted), images[:wanted]
+            rows = slice(start, start + len(tangents))
+            yield rows, self._backward(tangents) if self._checked else self._checked_backward(tangents)
 
-    def _probes(self) -> Tensor | None:
-        """Random tangents, each zero in the rows whose index has a certain bit."""
-        if not self._unchecked_bits:
-            return None
-        bits, self._unchecked_bits = torch.tensor(self._unchecked_bits), []
+    def _checked_backward(self, tangents: Tensor) -> Tensor:
+        """Two more tangents ride along: scaling each row of one must scale that row's image alike."""
+        self._checked = True
         generator = torch.Generator().manual_seed(0)
-        noise = 1 + torch.rand(self._count, self._size, generator=generator)
-        moved = (torch.arange(self._count) >> bits.unsqueeze(1)) & 1
-        return (moved.unsqueeze(2) * noise).to(self._y)
+        probe, factors = (
+            1 + torch.rand(self._count, k, generator=generator).to(tangents) for k in (self._size, 1)
+        )
+        images = self._backward(torch.cat([tangents, torch.stack([probe, factors * probe])]))
+        expected, found = factors * images[-2], images[-1]
+        if (
+            not images.is_meta
+            and ((found - expected).abs() > _SUSPICIOUS * expected.abs().amax(1, True)).any()
+        ):
+            self._refuse_coupling(probe)
+        return images[:-2]
+
+    def _refuse_coupling(self, probe: Tensor) -> None:
+        """Free of rounding: a row left still has an image of exactly zero, unless it depends on another.
+
+        Any two indices differ in some bit, so moving the rows that have each bit covers every pair.
+        """
+        indices = torch.arange(self._count, device=probe.device)
+        for bit in range((self._count - 1).bit_length()):
+            moved = (indices >> bit & 1).bool()
+            if (self._backward((probe * moved.unsqueeze(1)).unsqueeze(0))[0, ~moved].abs() > 0).any():
+                raise ValueError(
+                    "the loss couples samples, as contrastive losses and batch statistics do, so it has no "
+                    'Hessian per sample. Use curvature="fisher", or batch_dims=0 to treat the batch as one sample.'
+                )
 
     def _backward(self, tangents: Tensor) -> Tensor:
         if self._mask is not None:
@@ -138,12 +151,3 @@ class AutogradHessian:
             name = self._graph.custom_nodes[0].name()
             raise NotTwiceDifferentiableError(f"{name} treats its gradient as a constant")
         return torch.zeros_like(tangent) if image is None else image
-
-
-def _refuse_coupling(probes: Tensor, images: Tensor) -> None:
-    """A row that was not moved has an image of exactly zero, unless it depends on other rows."""
-    if not images.is_meta and ((probes == 0) & (images.abs() > 0)).any():
-        raise ValueError(
-            "the loss couples samples, as contrastive losses and batch statistics do, so it has no Hessian "
-            'per sample. Use curvature="fisher", or batch_dims=0 to treat the whole batch as one sample.'
-        )

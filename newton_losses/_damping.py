@@ -52,8 +52,10 @@ def noise_damping(state: State, unit_curvature: Tensor) -> tuple[Scalar, State]:
     noise = state.noise
     latest: Scalar = 1.0
     if state.previous is not None and state.previous.shape == unit_curvature.shape:
-        latest = read(torch.dist(unit_curvature, state.previous)) / math.sqrt(2)
-        noise = noise + _NOISE_RATE * (latest - noise)
+        distance = read(torch.dist(unit_curvature, state.previous)) / math.sqrt(2)
+        known = distance < math.inf
+        latest = where(known, distance, latest)
+        noise = where(known, noise + _NOISE_RATE * (distance - noise), noise)
     damping = _NOISE_FACTOR * maximum(noise, latest) + _LEAST_DAMPING
     return damping, state._replace(noise=noise, previous=unit_curvature)
 

@@ -74,7 +74,6 @@ class NewtonLoss(NewtonModule):
         self._is_fused = offers_derivatives(loss_fn)
         self._mask_position = mask_position(loss_fn)
         self._needs_hessian = CURVATURES[curvature].needs_hessian
-        self._checked_rows = 0
 
     def forward(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         batch_axes = self._batch_axes(y, self._output_dims)
@@ -175,12 +174,9 @@ class NewtonLoss(NewtonModule):
             rows = gradient.detach().reshape(call.shape).double() * (count / seed)
             if not self._needs_hessian:
                 return rows, None
-            thorough = call.shape[0] > self._checked_rows
-            hessian = AutogradHessian(
-                gradient, leaf, graph, scale=count / seed, shape=call.shape, mask=call.mask, thorough=thorough
+            return rows, AutogradHessian(
+                gradient, leaf, graph, scale=count / seed, shape=call.shape, mask=call.mask
             )
-            self._checked_rows = max(self._checked_rows, call.shape[0])
-            return rows, hessian
 
         return (value if graph.has_parameters else value.detach()), derive
 

@@ -19,7 +19,7 @@ class State(NamedTuple):
         mean_square: Running mean of ‖gᵢ‖², with spikes capped.
         noise: Running distance between successive Hessians of unit norm.
         correction: Running mean of ‖dᵢ − gᵢ‖² before the trust region.
-        previous: The last Hessian at unit norm, or its sketch, flattened.
+        previous: The last Hessian at unit norm, or its sketch, flattened. NaN stands for none.
     """
 
     steps: Scalar = 0.0
@@ -40,8 +40,9 @@ class State(NamedTuple):
             return other if condition else self
         scalars = [where(condition, *pair) for pair in zip(other[:_SCALARS], self[:_SCALARS], strict=True)]
         previous = self.previous
-        if previous is not None and other.previous is not None and previous.shape == other.previous.shape:
-            previous = torch.where(condition, other.previous, previous)
+        if previous is not None:
+            comparable = other.previous is not None and previous.shape == other.previous.shape
+            previous = where(condition, other.previous if comparable else torch.nan, previous)
         return State._make([*scalars, previous])
 
     def pack(self) -> Tensor:

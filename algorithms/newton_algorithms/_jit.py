@@ -1,9 +1,12 @@
 """Compiles Numba kernels so that they are cached, follow torch's threads, and survive forks."""
 
+import functools
 import multiprocessing
 import os
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -17,11 +20,18 @@ _launch_lock = threading.Lock()
 _threads_usable: bool | None = None  # None until Numba's threads have been launched
 
 
+@functools.cache
+def _source_digest(folder: Path) -> str:
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in sorted(folder.glob('*.py')))):08x}"
+
+
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit` without the GIL, with IEEE division, and cached on disk."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         settings = {"nogil": True, "error_model": "numpy", **options}
+        # Numba's cache watches only the function's own file. The name makes it watch the helpers' files too.
+        function.__qualname__ += _source_digest(Path(function.__code__.co_filename).parent)
         try:
             return numba.njit(cache=True, **settings)(function)
         except RuntimeError:  # neither the install nor the user's cache folder is writable
@@ -33,7 +43,7 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 class Kernel:
     """Decorates a function whose outer loop is a `numba.prange`, and runs it threaded where that is safe.
 
-    Keep that loop a thin call of a `jit` function from the same file: the heavy part then compiles once
+    Keep that loop a thin call of a `jit` function from the same folder: the heavy part then compiles once
     for both forms, and the cache notices when it changes.
     """
 

@@ -6,14 +6,22 @@ import torch
 from diffsort import DiffSortNet
 from torch import Tensor, nn
 
-import newton_algorithms
-
 
 @lru_cache(maxsize=8)
 def _network(method: str, n: int, temperature: float, distribution: str, device: torch.device) -> DiffSortNet:
     if method == "bitonic" and n & (n - 1):
         raise ValueError(f"diffsort's bitonic network is sure to sort only when n is a power of two; got {n}")
     return DiffSortNet(method, n, device=device, steepness=1 / temperature, distribution=distribution)
+
+
+def _logits(method: str, scores: Tensor) -> Tensor:
+    """NeuralSort and SoftSort as their papers write them, so that the baseline owes nothing to our code."""
+    row = scores.unsqueeze(-2)
+    if method == "soft_sort":
+        return -(scores.sort(dim=-1).values.unsqueeze(-1) - row).abs()
+    n = scores.shape[-1]
+    slopes = torch.arange(1 - n, n, 2, dtype=scores.dtype, device=scores.device).unsqueeze(-1)
+    return slopes * row - (row - row.mT).abs().sum(-2, keepdim=True)
 
 
 class NaiveRankingLoss(nn.Module):
@@ -37,7 +45,7 @@ class NaiveRankingLoss(nn.Module):
             network = _network(self.method, n, self.temperature, self.distribution, scores.device)
             matrix = network(scores)[1].mT
         else:
-            matrix = newton_algorithms.soft_permutation(scores, self.method, temperature=self.temperature)
+            matrix = (_logits(self.method, scores) / self.temperature).softmax(-1)
         truth = nn.functional.one_hot(labels.argsort(dim=-1, stable=True), n).to(matrix.dtype)
         # Rounding can leave an entry just above 1, which torch refuses.
         return nn.functional.binary_cross_entropy(matrix.clamp(0, 1), truth, reduction=self.reduction)

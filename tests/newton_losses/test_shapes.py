@@ -12,7 +12,7 @@ from newton_losses import InjectFisher, NewtonLoss
 pytestmark = pytest.mark.parametrize("curvature", ["fisher", "hessian", "sample_fisher"])
 
 
-def gradient(criterion, y, *args, **kwargs):
+def gradient(criterion, y, /, *args, **kwargs):
     y = y.detach().requires_grad_()
     criterion(y, *args, **kwargs).backward()
     return y.grad

@@ -1,0 +1,1 @@
+"""Grids of training runs, with tuned controls and paired tests."""
