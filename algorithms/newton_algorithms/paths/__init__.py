@@ -1,1 +1,8 @@
 """Exact and relaxed shortest paths."""
+
+from ._exact import shortest_path
+from ._graph import Graph
+from ._grid import Grid
+from ._relaxed import soft_shortest_path
+
+__all__ = ["Graph", "Grid", "shortest_path", "soft_shortest_path"]

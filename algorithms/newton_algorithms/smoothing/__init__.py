@@ -1,1 +1,9 @@
 """Gradients for any solver."""
+
+from ._fenchel_young import FenchelYoungLoss
+from ._interpolation import blackbox, imle
+from ._numpy_solver import numpy_solver
+from ._smoothed import smoothed
+from ._squared_error import SmoothedSquaredError
+
+__all__ = ["FenchelYoungLoss", "SmoothedSquaredError", "blackbox", "imle", "numpy_solver", "smoothed"]

@@ -1,0 +1,100 @@
+"""Gives torch the derivatives of the relaxed path Y, each order from the next one's operator call."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _definition
+from ._dispatch import evaluate, plan, relaxed_operator
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The operator's arguments after the three tensors, boxed so that `torch.func` leaves them alone."""
+
+    operands: tuple[Any, ...]
+
+
+def differentiable_path(costs: Tensor, settings: Settings) -> Tensor:
+    return (_Path if torch.compiler.is_compiling() else _ForwardModePath).apply(costs, settings)
+
+
+class _Derivative(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        *tensors, ctx.settings = inputs
+        ctx.save_for_backward(*tensors)
+        if not torch.compiler.is_compiling():
+            ctx.save_for_forward(*tensors)
+
+
+class _Path(_Derivative):
+    """c ↦ Y."""
+
+    @staticmethod
+    def forward(costs: Tensor, settings: Settings) -> Tensor:
+        return relaxed_operator(costs, None, None, *settings.operands)[0]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        gradient: Any = _Gradient.forward if torch.compiler.is_compiling() else _Gradient.apply
+        return gradient(*ctx.saved_tensors, cotangent, ctx.settings), None
+
+
+class _ForwardModePath(_Path):
+    """Apart from `_Path`, because the compiler refuses a function that has a `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        (costs,) = ctx.saved_tensors
+        return _Slopes.apply(costs, torch.zeros_like(costs), tangent, ctx.settings)[0]
+
+
+class _Gradient(_Derivative):
+    """(c, g) ↦ Jᵀg."""
+
+    @staticmethod
+    def forward(costs: Tensor, cotangent: Tensor, settings: Settings) -> Tensor:
+        return relaxed_operator(costs, cotangent, None, *settings.operands)[1]
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor, None]:
+        path_slope, curvature = _Slopes.apply(*ctx.saved_tensors, tangent, ctx.settings)
+        return curvature, path_slope, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, cotangent_slope: Tensor, _: None) -> Tensor:
+        costs, cotangent = ctx.saved_tensors
+        curvature = _Slopes.apply(costs, cotangent, tangent, ctx.settings)[1]
+        return curvature + _Gradient.apply(costs, cotangent_slope, ctx.settings)
+
+
+class _Slopes(_Derivative):
+    """(c, g, v) ↦ Jv and ∇²⟨g, Y⟩ v. Higher derivatives come from the definition."""
+
+    @staticmethod
+    def forward(
+        costs: Tensor, cotangent: Tensor, tangent: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor]:
+        return relaxed_operator(costs, cotangent, tangent, *settings.operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _Derivative.setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, d_slope: Tensor | None, d_curvature: Tensor | None) -> tuple[Tensor | None, ...]:
+        costs, _, tangent = ctx.saved_tensors
+        if d_slope is None:
+            d_slope = torch.zeros_like(costs)
+        if d_curvature is None:  # reverse mode over forward mode, which is still of second order
+            curvature = _Slopes.apply(costs, d_slope, tangent, ctx.settings)[1]
+            return curvature, None, _Gradient.apply(costs, d_slope, ctx.settings), None
+        slopes = partial(evaluate, _definition.derivatives, plan(costs, *ctx.settings.operands))
+        return *torch.func.vjp(slopes, *ctx.saved_tensors)[1]((d_slope, d_curvature)), None

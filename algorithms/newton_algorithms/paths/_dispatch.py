@@ -1,0 +1,107 @@
+"""Checks a batch, settles each problem's number of steps, and hands it to the kernel or the definition."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _definition, _fused
+from ._costs import batch_shape, invalid_costs, rows_shape, unreachable_target
+from ._definition import Problem
+from ._exact import solve
+from ._operator import define_operator
+from ._topology import Topology, topology_of
+
+Backend = Callable[..., tuple[Tensor, Tensor, Tensor]]
+# Each problem of a batch belongs to one group, given by its rows: None means all.
+Groups = list[tuple[Problem, Tensor | None]]
+
+_FEWEST_DEFAULT_STEPS = 32
+
+
+def plan(
+    costs: Tensor,
+    arcs: Tensor | None,
+    numbers: list[int],
+    sharpness: float,
+    steps: int | None,
+    is_while: bool,
+) -> Groups:
+    """Check the costs, and group their problems by number of steps."""
+    topology = topology_of(costs, arcs, numbers)
+    if steps is None:
+        counts = _default_steps(costs, topology)
+        if counts.min() < counts.max():
+            return [
+                (
+                    Problem(topology, sharpness, int(count), is_while),
+                    torch.from_numpy((counts == count).nonzero()[0]),
+                )
+                for count in np.unique(counts)
+            ]
+        steps = int(counts[0])
+    elif steps < topology.fewest_moves:
+        raise ValueError(
+            f"steps={steps} is too few: the target is at least {topology.fewest_moves} moves away"
+        )
+    elif not costs.min() >= 0:
+        raise invalid_costs(costs)
+    return [(Problem(topology, sharpness, steps, is_while), None)]
+
+
+def _default_steps(costs: Tensor, topology: Topology) -> np.ndarray:
+    """Three times the fewest nodes a path can have, doubled until the exact path fills at most two thirds.
+
+    Ordinary problems all get the first figure, so the result is smooth in their costs.
+    """
+    base = max(3 * (topology.fewest_moves + 1), _FEWEST_DEFAULT_STEPS)
+    nodes_on_path = solve(costs, topology)[1] + 1
+    return base << np.ceil(np.log2(1.5 * nodes_on_path / base)).clip(min=0).astype(np.int64)
+
+
+def evaluate(
+    backend: Backend, groups: Groups, costs: Tensor, *directions: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Run a backend's `derivatives` on any batch axes, and raise where it did not reach the target."""
+    topology = groups[0][0].topology
+    inputs = [x if x is None else x.reshape(rows_shape(costs, topology)) for x in (costs, *directions)]
+    parts = [
+        backend(problem, *(x if x is None or rows is None else x[rows] for x in inputs))
+        for problem, rows in groups
+    ]
+    path, gradient, reached = parts[0]
+    if len(groups) > 1:
+        order = torch.cat([rows for _, rows in groups if rows is not None]).argsort()
+        path, gradient, reached = (torch.cat(pieces)[order] for pieces in zip(*parts, strict=True))
+
+    if topology.is_grid:  # the source's cost enters no distance
+        reached = reached & (costs.flatten(-2)[..., topology.source].flatten() < torch.inf)
+    if not reached.all():
+        row, within = int(reached.int().argmin()), f" of up to steps={groups[-1][0].steps} moves"
+        raise unreachable_target(batch_shape(costs, topology), row, within)
+    return path.contiguous().view(costs.shape), gradient.contiguous().view(costs.shape)
+
+
+def _run(
+    costs: Tensor, cotangent: Tensor | None, tangent: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    if not costs.numel():
+        return _fake(costs)
+    backend = _fused.derivatives if costs.is_cpu else _definition.derivatives
+    return evaluate(backend, plan(costs, *settings), costs, cotangent, tangent)
+
+
+def _fake(costs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return costs.new_empty(costs.shape), costs.new_empty(costs.shape)
+
+
+relaxed_operator = define_operator(
+    "soft_shortest_path",
+    "(Tensor costs, Tensor? cotangent, Tensor? tangent, Tensor? arcs, SymInt[] numbers, float sharpness, "
+    "SymInt? steps, bool is_while) -> (Tensor, Tensor)",
+    _run,
+    _fake,
+    batched=3,
+)

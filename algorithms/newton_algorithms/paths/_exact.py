@@ -1,0 +1,70 @@
+"""Exact shortest paths."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._costs import batch_shape, invalid_costs, prepare, rows_shape, unreachable_target
+from ._dijkstra import INVALID, dijkstra
+from ._graph import Graph
+from ._grid import Grid
+from ._operator import define_operator
+from ._topology import Topology, topology_of
+
+
+def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
+    """The cheapest path of each problem, by Dijkstra's algorithm in float64.
+
+    The solver runs on the host: costs on another device make one round trip per call.
+
+    Args:
+        costs: Non-negative, of shape (..., height, width) on a grid and (..., edges) on a `Graph`.
+            An infinite cost is a wall.
+        graph: By default a grid with 8 neighbours, crossed from top left to bottom right.
+
+    Returns:
+        A 0/1 mask shaped like `costs`. It has no gradient: see `soft_shortest_path`, `smoothed`,
+            `FenchelYoungLoss`, `blackbox` and `imle`. The path's cost is the sum of `costs` under it.
+
+    Raises:
+        ValueError: If a cost is negative or NaN, the shape is wrong, or walls cut off the target.
+
+    Examples:
+        >>> shortest_path(torch.tensor([[1.0, 1.0, 9.0], [9.0, 9.0, 1.0], [9.0, 9.0, 1.0]]))
+        tensor([[1., 1., 0.],
+                [0., 0., 1.],
+                [0., 0., 1.]])
+    """
+    costs, dtype, arcs, numbers = prepare(costs, graph)
+    return _operator(costs.detach(), arcs, numbers).to(dtype)
+
+
+# Tells `FenchelYoungLoss` and the like that one call can take all their samples.
+shortest_path.problem_dims = Grid.dims  # type: ignore[attr-defined]
+
+
+def solve(costs: Tensor, topology: Topology) -> tuple[np.ndarray, np.ndarray]:
+    """Each problem's path and number of moves, on the host and with the batch axes flattened."""
+    rows = np.ascontiguousarray(costs.numpy(force=True)).reshape(rows_shape(costs, topology))
+    paths, moves = dijkstra(rows, topology)
+    if len(moves) and moves[worst := int(moves.argmin())] < 0:
+        if moves[worst] == INVALID:
+            raise invalid_costs(costs)
+        raise unreachable_target(batch_shape(costs, topology), worst)
+    return paths, moves
+
+
+def _solve(costs: Tensor, arcs: Tensor | None, numbers: list[int]) -> Tensor:
+    paths, _ = solve(costs, topology_of(costs, arcs, numbers))
+    return torch.from_numpy(paths.reshape(costs.shape)).to(costs.device)
+
+
+def _fake(costs: Tensor, *_: Any) -> Tensor:
+    return costs.new_empty(costs.shape)
+
+
+_operator = define_operator(
+    "shortest_path", "(Tensor costs, Tensor? arcs, SymInt[] numbers) -> Tensor", _solve, _fake, batched=1
+)

@@ -1,0 +1,119 @@
+"""The Fenchel-Young loss of a perturbed solver."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._arguments import REDUCTIONS, check_choice, promote, reduce
+from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out, project
+from ._perturbation import (
+    Solver,
+    check_solution,
+    check_solver,
+    check_target,
+    declared_dims,
+    problem_dims,
+    solve_samples,
+)
+
+
+class _Samples(NamedTuple):
+    """`epsilon` and each sample's own `gradients` are (samples, N, m)."""
+
+    losses: Tensor
+    epsilon: Tensor
+    gradients: Tensor
+
+
+class FenchelYoungLoss(nn.Module):
+    """How much more the true solution costs than the solver's, on average under noise (Berthet et al., 2020).
+
+    For a solver s that minimises ⟨z, s⟩, the true solution s*, and z = costs − σε:
+
+        loss = E⟨z, s* − s(z)⟩ ≥ 0        gradient = s* − E s(z)        Hessian = E[s(z) εᵀ] / σ
+
+    All three come from one set of samples. For our path solvers z is clamped at 0, and the gradient is that
+    of the clamped loss.
+
+    Args:
+        solver: Maps a batch of costs to solutions of the same shape. For a maximiser, negate its input.
+        sigma: The noise's scale, in units of cost.
+        samples: Perturbations per problem.
+        noise: "normal", or "gumbel" shifted to mean zero.
+        generator: The source of the noise. By default torch's own.
+        dims: How many trailing axes of the costs make one problem. Our solvers tell us. Otherwise the first
+            axis is the batch, unless it is the only one.
+        reduction: "mean" or "sum" over problems, or "none".
+
+    Examples:
+        >>> from newton_algorithms import shortest_path
+        >>> costs = torch.tensor([[1.0, 2.0], [3.0, 1.0]], requires_grad=True)
+        >>> loss = FenchelYoungLoss(shortest_path, sigma=1e-6)(costs, torch.tensor([[1, 0], [1, 1]]))
+        >>> loss.backward()
+        >>> round(loss.item(), 3), costs.grad.round().tolist()
+        (3.0, [[0.0, 0.0], [1.0, 0.0]])
+    """
+
+    def __init__(
+        self,
+        solver: Solver,
+        *,
+        sigma: float = 0.1,
+        samples: int = 10,
+        noise: Distribution = "normal",
+        generator: torch.Generator | None = None,
+        dims: int | None = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> None:
+        super().__init__()
+        check_solver(solver, dims)
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.solver, self.reduction = solver, reduction
+        self.output_dims = declared_dims(solver) if dims is None else dims
+        self._noise = Noise(noise, sigma, samples, generator)
+
+    def forward(self, costs: Tensor, true_solution: Tensor) -> Tensor:
+        costs, dtype = promote("costs", costs)
+        losses, epsilon, gradients = self._sample(costs.detach(), true_solution)
+        # Adds zero, with the sampled gradient and Hessian.
+        shift = displacement(costs).reshape(epsilon.shape[1:])
+        slopes, scores = project(gradients, shift), project(self._noise.score(epsilon), shift)
+        expansion = slopes - leave_one_out(slopes) * scores / (2 * self._noise.sigma)
+        return reduce(losses + expansion.mean(0).view(losses.shape), self.reduction).to(dtype)
+
+    def derivatives(self, costs: Tensor, true_solution: Tensor) -> tuple[Tensor, Tensor, HessianSum] | None:
+        """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
+        if isinstance(true_solution, Tensor) and true_solution.requires_grad:
+            return None
+        costs, dtype = promote("costs", costs)
+        losses, epsilon, gradients = self._sample(costs, true_solution)
+        movable, mean = costs.isfinite().reshape(epsilon.shape[1:]), gradients.mean(0)
+
+        def hessian(weights: Tensor) -> Tensor:
+            scale = movable * (weights.unsqueeze(1) / (-2 * len(epsilon) * self._noise.sigma))
+            scores = self._noise.score(epsilon) * scale
+            half = leave_one_out(gradients).mul(movable).flatten(0, 1).T @ scores.flatten(0, 1)
+            return half + half.T
+
+        return losses.to(dtype), (mean * movable).view(costs.shape), hessian
+
+    def _sample(self, costs: Tensor, true_solution: Tensor) -> _Samples:
+        check_target("true_solution", true_solution, costs.shape)
+        epsilon = self._noise.draw(costs)
+        solved = solve_samples(self.solver, costs.sub(epsilon, alpha=self._noise.sigma))
+        check_solution(solved.outputs.shape[1:], costs.shape)
+        batch = costs.shape[: costs.dim() - problem_dims(costs, solved, self.output_dims)]
+
+        # Formed again, since the solver may have written into its input. A finite wall keeps ∞ × 0 away.
+        largest = torch.finfo(costs.dtype).max
+        perturbed = costs.sub(epsilon, alpha=self._noise.sigma).clamp(
+            0 if solved.clamped else -largest, largest
+        )
+        gaps = true_solution.to(costs.dtype) - solved.outputs.detach()
+        losses = by_problem(perturbed * gaps, batch).sum(-1).mean(0).view(batch)
+        gradients = gaps * perturbed.sign() if solved.clamped else gaps
+        return _Samples(losses, by_problem(epsilon, batch), by_problem(gradients, batch))
+
+    def extra_repr(self) -> str:
+        return f"sigma={self._noise.sigma}, samples={self._noise.samples}, noise={self._noise.distribution!r}"

@@ -1,0 +1,139 @@
+"""Stochastic smoothing of any function."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._arguments import check_choice, check_count, promote
+from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out
+from ._perturbation import Solver, check_solver, problem_dims, solve_samples
+
+VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
+
+
+def smoothed(
+    fn: Solver,
+    *,
+    sigma: float = 0.1,
+    samples: int = 10,
+    noise: Distribution = "normal",
+    generator: torch.Generator | None = None,
+    variance_reduction: VarianceReduction = "baseline",
+    dims: int | None = None,
+) -> "Smoothed":
+    """Turn any function into a differentiable estimate of y ↦ E fn(y + σε).
+
+    Smooth a solver and apply a loss to the result, or smooth a function that returns each problem's loss.
+    Value and derivatives of every order come from one set of samples. With Δ = fn(y + σε) − fn(y) and
+    normal noise:
+
+        gradient = E[Δ ε] / σ        Hessian = E[Δ (εεᵀ − I)] / σ²
+
+    Args:
+        fn: Called as `fn(z, *args, **kwargs)` with z shaped like y. It returns a tensor or an array whose
+            leading axes are the batch axes of y. Our path solvers read perturbed negative costs as zero.
+        sigma: The noise's scale, in units of y.
+        samples: Perturbations per problem.
+        noise: "normal", or "gumbel" shifted to mean zero.
+        generator: The source of the noise. By default torch's own.
+        variance_reduction: What Δ is measured from; none adds bias. "baseline" is fn(y), at one more call.
+            "leave_one_out" is the mean of the other samples. "antithetic" is fn(y), with the noise drawn
+            in opposite pairs. "none" is zero.
+        dims: How many trailing axes of y make one problem. Our solvers tell us. Otherwise the first axis is
+            the batch, unless y has only that axis or the result lacks it. Given `dims`, `NewtonLoss` gets
+            a smoothed loss's Hessian from one matrix product.
+
+    Returns:
+        A function with the arguments of `fn`.
+
+    Examples:
+        A step becomes the normal distribution function, whose slope at 0 is 0.399.
+
+        >>> step = smoothed(lambda y: y > 0, sigma=1.0, samples=100, dims=0)
+        >>> y = torch.zeros(10_000, requires_grad=True)
+        >>> step(y).sum().backward()
+        >>> round(y.grad.mean().item(), 2)
+        0.4
+    """
+    check_choice(
+        "variance_reduction", variance_reduction, ("baseline", "leave_one_out", "antithetic", "none")
+    )
+    if variance_reduction == "leave_one_out":
+        check_count("samples, with leave_one_out,", samples, 2)
+    check_solver(fn, dims)
+    source = Noise(noise, sigma, samples, generator, variance_reduction == "antithetic")
+    return Smoothed(fn, source, variance_reduction, dims)
+
+
+class _Samples(NamedTuple):
+    """`epsilon` is (samples, N, m), and `deltas` is (samples, N, results per problem)."""
+
+    mean: Tensor
+    epsilon: Tensor
+    deltas: Tensor
+    batch: torch.Size
+
+
+class Smoothed:
+    """What `smoothed` returns."""
+
+    def __init__(self, fn: Solver, noise: Noise, variance_reduction: str, dims: int | None) -> None:
+        self._fn, self._noise, self._variance_reduction = fn, noise, variance_reduction
+        self.output_dims = dims
+
+    def __call__(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        y, dtype = promote("y", y)
+        mean, epsilon, deltas, _ = self.sample(y.detach(), args, kwargs)
+        # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
+        # and has the right expectation at every other: so each of its derivatives is unbiased.
+        shift = displacement(y).reshape(epsilon.shape[1:]) / self._noise.sigma
+        reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
+        return (mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)).to(dtype)
+
+    def derivatives(
+        self, y: Tensor, /, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor, HessianSum] | None:
+        """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
+        y, dtype = promote("y", y)
+        samples = self.sample(y, args, kwargs)
+        if samples.mean.requires_grad or samples.mean.shape != samples.batch:
+            return None
+        return samples.mean.to(dtype), *self.estimate(y, samples.epsilon, samples.deltas)
+
+    def estimate(
+        self, y: Tensor, epsilon: Tensor, deltas: Tensor, factors: Tensor | None = None
+    ) -> tuple[Tensor, HessianSum]:
+        """The gradient and Hessians of a scalar whose Δ is `deltas`, of shape (samples, N, 1).
+
+        Each Hessian gains JᵀJ, where J is the smoothed Jacobian of a vector whose Δ is `factors`.
+        """
+        movable, sigma = y.isfinite().reshape(epsilon.shape[1:]), self._noise.sigma
+        score, deltas = self._noise.score(epsilon) * movable, deltas / (len(epsilon) * sigma)
+        terms = deltas * score
+
+        def hessian(weights: Tensor) -> Tensor:
+            left, scale = terms, weights.unsqueeze(1) / sigma
+            if factors is not None:
+                overlaps = torch.einsum("snk,tnk->nst", factors, factors) / (len(epsilon) ** 2 * sigma)
+                left = left + torch.einsum("nst,tnm->snm", overlaps, score)
+            diagonal = ((deltas * self._noise.score_slope(epsilon)).sum(0) * movable * scale).sum(0)
+            return (left * scale).flatten(0, 1).T @ score.flatten(0, 1) - diagonal.diag()
+
+        return terms.sum(0).view(y.shape), hessian
+
+    def sample(self, y: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Samples:
+        epsilon, count = self._noise.draw(y), self._noise.samples
+        inputs = y.add(epsilon, alpha=self._noise.sigma)
+        has_baseline = self._variance_reduction in ("baseline", "antithetic")
+        solved = solve_samples(
+            self._fn, torch.cat([inputs, y[None]]) if has_baseline else inputs, args, kwargs
+        )
+        batch = y.shape[: y.dim() - problem_dims(y, solved, self.output_dims)]
+        deltas = solved.outputs[:count]
+        mean = deltas.mean(0)
+        if has_baseline:
+            deltas = deltas - solved.outputs[count]
+        elif self._variance_reduction == "leave_one_out":
+            deltas = leave_one_out(deltas)
+        return _Samples(mean, by_problem(epsilon, batch), by_problem(deltas, batch), batch)
