@@ -1,0 +1,67 @@
+"""How evenly a semidefinite matrix spreads its eigenvalues."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..linalg._decompose import decompose, symmetric_part
+from ..linalg._symmetric import resolution, slack, square
+
+
+class _LogFlatness(torch.autograd.Function):
+    """log det A / n − log(tr A / n). Its gradient needs no eigenvectors, so ties cannot disturb it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(A: Tensor, slack: float) -> Tensor:
+        values = decompose(A, slack, "semidefinite", False)[0]
+        mean = values.mean(-1, keepdim=True)
+        excess = (values - mean) / mean
+        logs = torch.where(excess < -0.5, (values / mean).log(), excess.log1p())
+        # The excesses sum to zero. Subtracting them leaves terms of one sign, so nothing cancels.
+        return (logs - excess).masked_fill_(values <= resolution(values), -torch.inf).mean(-1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        A, output = ctx.saved_tensors
+        n = A.shape[-1]
+        eye = torch.eye(n, dtype=A.dtype, device=A.device)
+        A = torch.where(output.isfinite()[..., None, None], symmetric_part(A), eye)
+        trace = A.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+        return grads[0][..., None, None] * (torch.linalg.inv_ex(A).inverse / n - eye / trace), None
+
+
+def spectral_flatness(A: Tensor) -> Tensor:
+    """The geometric mean of the eigenvalues over their arithmetic mean.
+
+    It is 1 for a multiple of the identity, and 0 for a matrix that is singular to its dtype's precision.
+
+    Args:
+        A: Symmetric positive semidefinite matrices, (..., n, n).
+
+    Returns:
+        The flatness, (...).
+
+    Examples:
+        >>> spectral_flatness(torch.diag(torch.tensor([1.0, 4.0])))
+        tensor(0.8000)
+    """
+    A, dtype = square(A)
+    return _LogFlatness.apply(A, slack(dtype)).exp().to(dtype)
+
+
+def spectral_anisotropy(A: Tensor) -> Tensor:
+    """1 − `spectral_flatness(A)`, accurate even where the flatness rounds to 1.
+
+    Examples:
+        >>> spectral_anisotropy(torch.diag(torch.tensor([9999.0, 10001.0], dtype=torch.float64))).float()
+        tensor(5.0000e-09)
+    """
+    A, dtype = square(A)
+    return (0 - _LogFlatness.apply(A, slack(dtype)).expm1()).to(dtype)  # negation would give −0

@@ -1,0 +1,70 @@
+"""The one checked eigendecomposition, without a gradient."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ._operator import operator
+from ._symmetric import indefinite_error, resolution, singular_error, symmetrised
+from ._threads import map_batch
+
+# In n³ summed over the batch. Below it, torch's idle threads still spin on the cores that ours would use.
+_THREADING_WORK = 5e7
+_LARGEST_IN_LANES = 128
+
+
+def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
+    count, n, _ = batch.shape
+    if batch.is_cpu and count >= 4 and n <= min(24 * count, _LARGEST_IN_LANES):
+        from ._lanes import solve  # importing this package must not load Numba
+
+        found = solve(batch.detach().contiguous().numpy(), vectors)
+        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+    if not vectors:
+        return torch.linalg.eigvalsh(batch), batch.new_empty(count, n, 0)
+    values, columns = torch.linalg.eigh(batch.mT)  # LAPACK reads and writes by columns
+    return values, columns.mT.contiguous()
+
+
+def _shapes(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
+    return A.new_empty(A.shape[:-1]), A.new_empty(A.shape if vectors else (*A.shape[:-1], 0))
+
+
+@operator(shapes=_shapes)
+def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
+    """Ascending eigenvalues, and eigenvectors as rows (of length zero unless `vectors`).
+
+    `require` is what `A` must be, up to `slack`: "symmetric", "semidefinite" or "definite".
+    """
+    A = symmetrised(A, slack)
+    n = A.shape[-1]
+    batch = A.reshape(-1, n, n)
+    threaded = A.is_cpu and len(batch) >= torch.get_num_threads() > 1 and A.numel() * n > _THREADING_WORK
+    solver = partial(_solve, vectors=vectors)
+    values, rows = map_batch(solver, batch) if threaded else solver(batch)
+    values, rows = values.view(A.shape[:-1]), rows.view(*A.shape[:-1], rows.shape[-1])
+    if require != "symmetric" and (values[..., 0] < -slack * values[..., -1]).any():
+        raise indefinite_error()
+    if require == "definite" and (values[..., :1] <= resolution(values)).any():
+        raise singular_error(A.dtype)
+    return values, rows
+
+
+def assemble(values: Tensor, vectors: Tensor) -> Tensor:
+    """V diag(values) Vᵀ."""
+    return (vectors * values.unsqueeze(-2)) @ vectors.mT
+
+
+def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
+    """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
+    return symmetric_part(vectors @ (weights * (vectors.mT @ G @ vectors)) @ vectors.mT)
+
+
+def symmetric_part(A: Tensor) -> Tensor:
+    return (A + A.mT).mul_(0.5)
+
+
+def reciprocal_above(x: Tensor, floor: Tensor | float) -> Tensor:
+    """1/x where |x| exceeds `floor`, and zero, with a zero derivative, elsewhere."""
+    return x.masked_fill(x.abs() <= floor, torch.inf).reciprocal()

@@ -1,0 +1,81 @@
+"""Matrix roots from the eigendecomposition, with derivatives of every order that are exact at ties."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._decompose import assemble, decompose, weigh_in_basis
+from ._symmetric import resolution, without_autocast
+
+
+def scalar_roots(values: Tensor, inverse: bool) -> Tensor:
+    """Roots of eigenvalues. One lost in rounding counts as zero, or as the rounding level for an inverse."""
+    floor = resolution(values)
+    if inverse:
+        return values.maximum(floor).rsqrt()
+    resolved = values > floor
+    return values.where(resolved, 1.0).sqrt() * resolved
+
+
+def _pair_weights(roots: Tensor) -> Tensor:
+    # An infinite sum gives a pair of zeros the weight 0: the exact gradient among matrices of equal rank.
+    return torch.threshold_(roots.unsqueeze(-1) + roots.unsqueeze(-2), 0, torch.inf).reciprocal_()
+
+
+class _Lyapunov(torch.autograd.Function):
+    """The symmetric X with RX + XR = sym(G), where R has the given eigenvalues and eigenvectors."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(R: Tensor, G: Tensor, roots: Tensor, vectors: Tensor) -> Tensor:
+        return weigh_in_basis(vectors, _pair_weights(roots), G)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output, *inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        R, X, roots, vectors = ctx.saved_tensors
+        with without_autocast(R):
+            H = _Lyapunov.apply(R, grads[0], roots, vectors)
+            return -(H @ X + X @ H), H, None, None
+
+
+class SpectralRoot(torch.autograd.Function):
+    """Returns the root, then its eigenvalues and eigenvectors, which only the backward pass needs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(A: Tensor, slack: float, require: str, inverse: bool) -> tuple[Tensor, Tensor, Tensor]:
+        values, rows = decompose(A, slack, require, True)
+        roots = scalar_roots(values, inverse)
+        return assemble(roots, rows.mT), roots, rows
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.inverse = inputs[-1]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        R, roots, rows = ctx.saved_tensors
+        if (G := grads[0]) is None:
+            return None, None, None, None
+        with without_autocast(R):
+            if torch.is_grad_enabled():  # a higher derivative may follow
+                grad = _Lyapunov.apply(R, G, roots, rows.mT)
+                if ctx.inverse:
+                    grad = -(R @ (R @ grad @ R) @ R)
+            else:
+                weights = _pair_weights(roots)
+                if ctx.inverse:
+                    squares = roots.square()
+                    weights = weights.mul_(-squares.unsqueeze(-1)).mul_(squares.unsqueeze(-2))
+                grad = weigh_in_basis(rows.mT, weights, G)
+        return grad, None, None, None

@@ -1,0 +1,66 @@
+"""What counts as a symmetric or semidefinite matrix, and the precision in which to work on one."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def promoted(x: Tensor, name: str = "A") -> tuple[Tensor, torch.dtype]:
+    """Return `x` in float32 or float64, and the dtype that results should have."""
+    if not isinstance(x, Tensor) or x.is_complex():
+        raise TypeError(f"{name} must be a real torch.Tensor; got {getattr(x, 'dtype', type(x).__name__)}")
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    return x.to(torch.promote_types(dtype, torch.float32)), dtype
+
+
+def square(A: Tensor) -> tuple[Tensor, torch.dtype]:
+    """`promoted`, for a batch of square matrices."""
+    A, dtype = promoted(A)
+    if A.ndim < 2 or A.shape[-1] != A.shape[-2] or A.shape[-1] == 0:
+        raise ValueError(f"A must be square, of shape (..., n, n) with n ≥ 1; got {tuple(A.shape)}")
+    return A, dtype
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()
+
+
+def slack(dtype: torch.dtype) -> float:
+    """The relative asymmetry or negativity that rounding can explain in input of this dtype."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def resolution(values: Tensor) -> Tensor:
+    """The size, shaped (..., 1), below which a computed eigenvalue or a gap between two is rounding error."""
+    factor = (3 + math.sqrt(values.shape[-1]) / 2) * torch.finfo(values.dtype).eps
+    return factor * values.detach().abs().amax(-1, keepdim=True)
+
+
+def symmetrised(A: Tensor, slack: float) -> Tensor:
+    """Return the symmetric part of `A`, which must be finite and symmetric up to `slack`."""
+    skew = A - A.mT  # NaN or infinite wherever A is
+    if A.numel() == 0 or skew.max().item() == 0:
+        return A
+    size = A.abs().amax((-2, -1))
+    if not (skew.amax((-2, -1)) <= slack * size).logical_and(size < math.inf).all():
+        if not size.isfinite().all():
+            raise ValueError("the matrix is not finite: it holds NaN or infinity")
+        raise ValueError(
+            f"the matrix is not symmetric: it differs from its transpose by up to {skew.max().item():.3g}. "
+            "If its symmetric part is meant, pass (A + A.mT) / 2"
+        )
+    return A.sub(skew, alpha=0.5)
+
+
+def indefinite_error() -> ValueError:
+    return ValueError("the matrix is indefinite: it has a negative eigenvalue that rounding cannot explain")
+
+
+def singular_error(dtype: torch.dtype) -> ValueError:
+    return ValueError(f"the matrix is singular in {dtype}, so it has no inverse root. Pass a positive ridge")

@@ -1,0 +1,77 @@
+"""What whitening and PCA denoising share: centring, running statistics, and one linear map of channels."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ..linalg._symmetric import promoted, without_autocast
+from ._moments import Moments
+
+
+class LinearNormalisation(nn.Module):
+    """Computes weight ∘ M(x − mean) + bias in groups of channels, where a subclass derives M."""
+
+    running_mean: Tensor
+
+    def __init__(self, channels: int, group_size: int, eps: float, momentum: float, affine: bool) -> None:
+        super().__init__()
+        if not isinstance(channels, int) or channels < 1:
+            raise ValueError(f"channels must be a positive integer; got {channels!r}")
+        if not isinstance(group_size, int) or group_size < 1 or channels % group_size:
+            raise ValueError(f"group_size must divide the {channels} channels; got {group_size!r}")
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be a positive, finite number; got {eps!r}")
+        if momentum is None or not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must lie between 0 and 1; got {momentum!r}")
+        self.channels, self.group_size, self.eps, self.momentum = channels, group_size, eps, momentum
+        self.weight = nn.Parameter(torch.ones(channels)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
+        self.register_buffer("running_mean", torch.zeros(channels))
+
+    def _batch_map(self, covariance: Tensor) -> Tensor:
+        """M for a training batch, (groups, d, d) like its covariance. Updates the running statistics."""
+        raise NotImplementedError
+
+    def _running_map(self) -> Tensor:
+        raise NotImplementedError
+
+    def _track(self, running: Tensor, batch: Tensor) -> None:
+        running.lerp_(batch.detach().reshape(running.shape).to(running.dtype), self.momentum)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, dtype = promoted(x, "the input")
+        if x.ndim < 2 or x.shape[1] != self.channels:
+            raise ValueError(f"the input must have shape (N, {self.channels}, ...); got {tuple(x.shape)}")
+        if x.numel() == 0:
+            return x.to(dtype)
+        column = (self.channels // self.group_size, self.group_size, 1)
+        rows = x.transpose(0, 1).reshape(*column[:2], -1)
+        with without_autocast(x):
+            if self.training:
+                # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
+                shift = rows.detach().mean(-1, keepdim=True)
+                rows = rows - shift
+                remainder, second_moment = Moments.apply(rows)
+                matrix = self._batch_map(second_moment - remainder * remainder.mT)
+                self._track(self.running_mean, shift + remainder)
+            else:
+                rows = rows - self.running_mean.to(x.dtype).view(column)
+                matrix, remainder = self._running_map().to(x.dtype), x.new_zeros(column)
+            offset = -(matrix @ remainder)
+            if self.weight is not None and self.bias is not None:
+                weight, bias = self.weight.to(x.dtype).view(column), self.bias.to(x.dtype).view(column)
+                matrix, offset = weight * matrix, weight * offset + bias
+            y = torch.baddbmm(offset, matrix, rows).view(self.channels, len(x), *x.shape[2:]).transpose(0, 1)
+        return torch.empty_like(x, dtype=dtype).copy_(y)  # in the input's memory layout
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep the statistics in float32 through `.half()`: a variance of 300² would overflow."""
+        originals = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, buffer in self.named_buffers(recurse=False):
+            if buffer.dtype.itemsize < 4:
+                setattr(self, name, originals[name].to(buffer.device, torch.float32))
+        return self

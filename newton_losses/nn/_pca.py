@@ -1,0 +1,63 @@
+"""PCA denoising as a normalisation layer."""
+
+import torch
+from torch import Tensor
+
+from ..linalg._eigh import check_backward, top_projector
+from ._normalisation import LinearNormalisation
+
+
+class PCADenoising(LinearNormalisation):
+    """Standardises channels and drops their weakest components: y = weight ∘ P (x − μ)/σ + bias.
+
+    P projects on the top eigenvectors of the channels' correlation matrix. The input is (N, C) or
+    (N, C, ...), as for `BatchNorm`. In `eval()` mode, running averages of μ, σ² and P replace them.
+
+    Args:
+        channels: C.
+        rank: How many components to keep; or, as a float below 1, the share of the variance to keep.
+        backward: The gradient of the eigenvectors; see `eigh`.
+        eps: Added to the variances.
+        momentum: The newest batch's weight in the running averages.
+        affine: Whether to learn `weight` and `bias`, one of each per channel.
+
+    Examples:
+        >>> y = PCADenoising(4, rank=2)(torch.randn(100, 4))
+        >>> int(torch.linalg.matrix_rank(y))
+        2
+    """
+
+    running_var: Tensor
+    running_projector: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        rank: int | float,
+        *,
+        backward: str = "exact",
+        eps: float = 1e-4,
+        momentum: float = 0.1,
+        affine: bool = True,
+    ) -> None:
+        super().__init__(channels, channels, eps, momentum, affine)
+        if not (0 < rank < 1 if isinstance(rank, float) else 1 <= rank <= channels):
+            raise ValueError(f"rank must be an integer from 1 to {channels} or a share below 1; got {rank!r}")
+        check_backward(backward)
+        self.rank, self.backward = rank, backward
+        self.register_buffer("running_var", torch.ones(channels))
+        self.register_buffer("running_projector", torch.eye(channels))
+
+    def _batch_map(self, covariance: Tensor) -> Tensor:
+        variance = covariance.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
+        scale = (variance + self.eps).rsqrt()
+        projector = top_projector(covariance * (scale * scale.mT), self.rank, self.backward)
+        self._track(self.running_var, variance)
+        self._track(self.running_projector, projector)
+        return projector * scale
+
+    def _running_map(self) -> Tensor:
+        return (self.running_projector * (self.running_var + self.eps).rsqrt()).unsqueeze(0)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, rank={self.rank}, eps={self.eps}"
