@@ -34,7 +34,8 @@ class _LogFlatness(torch.autograd.Function):
         eye = torch.eye(n, dtype=A.dtype, device=A.device)
         A = torch.where(output.isfinite()[..., None, None], symmetric_part(A), eye)
         trace = A.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-        return grads[0][..., None, None] * (torch.linalg.inv_ex(A).inverse / n - eye / trace), None
+        inverse = torch.cholesky_solve(eye, torch.linalg.cholesky_ex(A).L)
+        return grads[0][..., None, None] * (inverse / n - eye / trace), None
 
 
 def spectral_flatness(A: Tensor) -> Tensor:

@@ -1,25 +1,20 @@
 """The one checked eigendecomposition, without a gradient."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from ._operator import operator
 from ._symmetric import indefinite_error, resolution, singular_error, symmetrised
-from ._threads import map_batch
 
-# In n³ summed over the batch. Below it, torch's idle threads still spin on the cores that ours would use.
-_THREADING_WORK = 5e7
-_LARGEST_IN_LANES = 128
+_LARGEST_IN_LANES = 256
 
 
 def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     count, n, _ = batch.shape
-    if batch.is_cpu and count >= 4 and n <= min(24 * count, _LARGEST_IN_LANES):
+    if batch.is_cpu and count >= 4 and n <= min(20 * count, _LARGEST_IN_LANES):
         from ._lanes import solve  # importing this package must not load Numba
 
-        found = solve(batch.detach().contiguous().numpy(), vectors)
+        found = solve(batch.detach().contiguous().numpy(), vectors, torch.get_num_threads())
         return torch.from_numpy(found[0]), torch.from_numpy(found[1])
     if not vectors:
         return torch.linalg.eigvalsh(batch), batch.new_empty(count, n, 0)
@@ -39,10 +34,7 @@ def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Ten
     """
     A = symmetrised(A, slack)
     n = A.shape[-1]
-    batch = A.reshape(-1, n, n)
-    threaded = A.is_cpu and len(batch) >= torch.get_num_threads() > 1 and A.numel() * n > _THREADING_WORK
-    solver = partial(_solve, vectors=vectors)
-    values, rows = map_batch(solver, batch) if threaded else solver(batch)
+    values, rows = _solve(A.reshape(-1, n, n), vectors)
     values, rows = values.view(A.shape[:-1]), rows.view(*A.shape[:-1], rows.shape[-1])
     if require != "symmetric" and (values[..., 0] < -slack * values[..., -1]).any():
         raise indefinite_error()
@@ -58,7 +50,7 @@ def assemble(values: Tensor, vectors: Tensor) -> Tensor:
 
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
     """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
-    return symmetric_part(vectors @ (weights * (vectors.mT @ G @ vectors)) @ vectors.mT)
+    return symmetric_part(vectors @ ((vectors.mT @ G @ vectors).mul_(weights)) @ vectors.mT)
 
 
 def symmetric_part(A: Tensor) -> Tensor:

@@ -20,6 +20,13 @@ Weights = tuple[float, float, float]  # T = (I + cZY)⁻¹(aI + bZY)
 PUBLISHED_WEIGHTS: dict[str, Weights] = {"halley": (3.0, 1.0, 3.0), "newton_schulz": (1.5, -0.5, 0.0)}
 
 
+def _invert(A: Tensor) -> Tensor:
+    """By LU, since Cholesky's method would miss the asymmetry that rounding leaves, and lose three digits."""
+    if A.is_cpu and A.shape[-1] > 100:  # MKL fails on a batch this large after any `torch.set_num_threads`
+        return torch.stack([torch.linalg.inv_ex(matrix.mT).inverse.mT for matrix in A])
+    return torch.linalg.inv_ex(A.mT).inverse.mT
+
+
 class _Dual(NamedTuple):
     """A batch of matrices, and their derivative in one direction if it is wanted."""
 
@@ -40,7 +47,7 @@ class _Dual(NamedTuple):
     def step(self, a: float, b: float, c: float) -> "_Dual":
         if c == 0:
             return self.affine(a, b)
-        inverse = torch.linalg.inv_ex(self.affine(1 / c, 1.0).value.mT).inverse.mT
+        inverse = _invert(self.affine(1 / c, 1.0).value)
         tangent = None if self.tangent is None else -inverse @ self.tangent @ inverse
         return _Dual(inverse, tangent).affine(b / c, (a - b / c) / c)
 

@@ -2,96 +2,20 @@
 
 LAPACK spends most of a small problem waiting on the divisions and square roots of single rotations. The
 same Householder reduction and implicit QR steps, written without branches, serve eight matrices at once.
-The vector type lives in this file because Numba's cache does not notice changes in another.
 """
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 8
+from ._simd import LANES, if_above, load, store
 
-
-class _Lanes(types.Type):
-    """LANES floats in vector registers, with +, −, * and /. Arrays hold them along their last axis."""
-
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
-
-
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Any) -> None:
-        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), LANES))
-
-
-def _define(function: Callable[..., Any], arity: int, emit: Callable[..., Any]) -> None:
-    def result(*operands: Any) -> Any:
-        return operands[0] if all(isinstance(x, _Lanes) for x in operands) else None
-
-    type_callable(function)(lambda _: (lambda a: result(a)) if arity == 1 else (lambda a, b: result(a, b)))
-    lower_builtin(function, *[_Lanes] * arity)(lambda _, builder, __, args: emit(builder, *args))
-
-
-def _llvm(name: str) -> Callable[..., Any]:
-    def emit(builder: Any, *args: Any) -> Any:
-        vector = args[0].type
-        symbol = f"llvm.{name}.v{LANES}{vector.element.intrinsic_name}"
-        signature = ir.FunctionType(vector, [vector] * len(args))
-        return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), args)
-
-    return emit
-
-
-_define(operator.add, 2, ir.IRBuilder.fadd)
-_define(operator.sub, 2, ir.IRBuilder.fsub)
-_define(operator.mul, 2, ir.IRBuilder.fmul)
-_define(operator.truediv, 2, ir.IRBuilder.fdiv)
-_define(math.copysign, 2, _llvm("copysign"))
-_define(math.sqrt, 1, _llvm("sqrt"))
-_define(math.fabs, 1, _llvm("fabs"))
-
-
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    kind = signature.args[0]
-    array = context.make_array(kind)(context, builder, args[0])
-    vector = context.get_value_type(_Lanes(kind.dtype))
-    offset = builder.add(builder.mul(args[1], builder.extract_value(array.shape, 1)), args[2])
-    return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [offset])
-
-
-@intrinsic
-def _get(_: Any, array: Any, i: Any, j: Any) -> Any:
-    """array[i, j, :] of a contiguous array."""
-    signature = _Lanes(array.dtype)(array, types.intp, types.intp)
-    return signature, lambda context, builder, *call: builder.load(_address(context, builder, *call), align=4)
-
-
-@intrinsic
-def _set(_: Any, array: Any, i: Any, j: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[3], _address(context, builder, signature, args), align=4)
-
-    return types.void(array, types.intp, types.intp, value), emit
-
-
-@intrinsic
-def _if_above(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    """In each lane, `then` if a > b, else `otherwise`."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", *args[:2]), *args[2:])
-
-    return a(a, b, then, otherwise), emit
+_THREADING_WORK = 5e7  # about 7 ms; for less, torch's idle threads still spin on the other cores
 
 
 def _jit(function: Callable[..., Any]) -> Any:
@@ -101,13 +25,15 @@ def _jit(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-# Rows of the scratch array: the tridiagonal matrix, the reflections' factors, a vector, and constants.
-_DIAGONAL, _BESIDE, _BETA, _WORK, _CONSTANTS = range(5)
+# Rows of the scratch array: the tridiagonal matrix, the reflections' factors, a vector, constants, and then
+# the cosines and sines of up to _PENDING sweeps.
+_DIAGONAL, _BESIDE, _BETA, _WORK, _CONSTANTS, _ROTATIONS = range(6)
+_PENDING = 24
 
 
 @_jit
 def _constants(t: Any) -> Any:
-    return _get(t, _CONSTANTS, 0), _get(t, _CONSTANTS, 1), _get(t, _CONSTANTS, 2)
+    return load(t, _CONSTANTS, 0), load(t, _CONSTANTS, 1), load(t, _CONSTANTS, 2)
 
 
 @_jit
@@ -117,33 +43,33 @@ def _tridiagonalise(a: Any, t: Any, n: int) -> None:
     for k in range(n - 1):
         squares = zero
         for j in range(k + 1, n):
-            squares = squares + _get(a, k, j) * _get(a, k, j)
-            _set(t, _WORK, j, zero)
-        signed = math.copysign(math.sqrt(squares), _get(a, k, k + 1))
-        head = _get(a, k, k + 1) + signed
-        beta = _if_above(math.fabs(signed), tiny * tiny, one / (signed * head), zero)
-        _set(a, k, k + 1, head)
-        _set(t, _BESIDE, k, zero - signed)
-        _set(t, _BETA, k, beta)
+            squares = squares + load(a, k, j) * load(a, k, j)
+            store(t, _WORK, j, zero)
+        signed = math.copysign(math.sqrt(squares), load(a, k, k + 1))
+        head = load(a, k, k + 1) + signed
+        beta = if_above(math.fabs(signed), tiny * tiny, one / (signed * head), zero)
+        store(a, k, k + 1, head)
+        store(t, _BESIDE, k, zero - signed)
+        store(t, _BETA, k, beta)
         overlap = zero
         for i in range(k + 1, n):  # p = βAv
-            v = _get(a, k, i)
-            p = _get(t, _WORK, i) + _get(a, i, i) * v
+            v = load(a, k, i)
+            p = load(t, _WORK, i) + load(a, i, i) * v
             for j in range(i + 1, n):
-                entry = _get(a, i, j)
-                p = p + entry * _get(a, k, j)
-                _set(t, _WORK, j, _get(t, _WORK, j) + entry * v)
-            _set(t, _WORK, i, beta * p)
+                entry = load(a, i, j)
+                p = p + entry * load(a, k, j)
+                store(t, _WORK, j, load(t, _WORK, j) + entry * v)
+            store(t, _WORK, i, beta * p)
             overlap = overlap + beta * p * v
         for i in range(n - 1, k, -1):  # A ← A − vwᵀ − wvᵀ, with w = p − ½β(pᵀv)v
-            v = _get(a, k, i)
-            w = _get(t, _WORK, i) - beta * overlap / (one + one) * v
-            _set(t, _WORK, i, w)
+            v = load(a, k, i)
+            w = load(t, _WORK, i) - beta * overlap / (one + one) * v
+            store(t, _WORK, i, w)
             for j in range(i, n):
-                _set(a, i, j, _get(a, i, j) - v * _get(t, _WORK, j) - w * _get(a, k, j))
+                store(a, i, j, load(a, i, j) - v * load(t, _WORK, j) - w * load(a, k, j))
     for k in range(n):
-        _set(t, _DIAGONAL, k, _get(a, k, k))
-    _set(t, _BESIDE, n - 1, zero)
+        store(t, _DIAGONAL, k, load(a, k, k))
+    store(t, _BESIDE, n - 1, zero)
 
 
 @_jit
@@ -151,17 +77,21 @@ def _multiply_reflections(a: Any, t: Any, n: int) -> None:
     """Overwrite `a` with the basis, in rows, in which the matrix is tridiagonal."""
     zero, one, _ = _constants(t)
     for k in range(n - 1, -1, -1):
-        for i in range(k + 1, n):
-            overlap = zero
+        for i in range(n - 1, k, -4):  # four sums at once hide each other's latency
+            i1, i2, i3 = max(i - 1, k), max(i - 2, k), max(i - 3, k)
+            p, q, r, s = zero, zero, zero, zero
             for j in range(k + 1, n):
-                overlap = overlap + _get(a, i, j) * _get(a, k, j)
-            overlap = overlap * _get(t, _BETA, k)
-            for j in range(k + 1, n):
-                _set(a, i, j, _get(a, i, j) - overlap * _get(a, k, j))
+                v = load(a, k, j)
+                p, q = p + load(a, i, j) * v, q + load(a, i1, j) * v
+                r, s = r + load(a, i2, j) * v, s + load(a, i3, j) * v
+            for row in range(i, max(i - 4, k), -1):
+                overlap, p, q, r = p * load(t, _BETA, k), q, r, s
+                for j in range(k + 1, n):
+                    store(a, row, j, load(a, row, j) - overlap * load(a, k, j))
         for j in range(k + 1, n):
-            _set(a, k, j, zero)
-            _set(a, j, k, zero)
-        _set(a, k, k, one)
+            store(a, k, j, zero)
+            store(a, j, k, zero)
+        store(a, k, k, one)
 
 
 @_jit
@@ -169,58 +99,81 @@ def _split(t: Any, last: int) -> None:
     """Zero the entries beside the diagonal that no shift could resolve."""
     zero, _, tiny = _constants(t)
     for k in range(last):
-        beside = _get(t, _BESIDE, k)
-        size = math.fabs(_get(t, _DIAGONAL, k)) + math.fabs(_get(t, _DIAGONAL, k + 1))
-        _set(t, _BESIDE, k, _if_above(math.fabs(beside), tiny * (size + math.sqrt(tiny)), beside, zero))
+        beside = load(t, _BESIDE, k)
+        size = math.fabs(load(t, _DIAGONAL, k)) + math.fabs(load(t, _DIAGONAL, k + 1))
+        store(t, _BESIDE, k, if_above(math.fabs(beside), tiny * (size + math.sqrt(tiny)), beside, zero))
 
 
 @_jit
-def _sweep(a: Any, t: Any, last: int, width: int) -> None:
+def _sweep(t: Any, last: int, slot: int) -> None:
     """One implicit QR step on rows up to `last`, each lane shifted towards its last unsettled eigenvalue."""
     zero, one, tiny = _constants(t)
     upper, lower, beside = zero, zero, one
     for k in range(last):
-        size = math.fabs(_get(t, _BESIDE, k))
-        upper = _if_above(size, zero, _get(t, _DIAGONAL, k), upper)
-        lower = _if_above(size, zero, _get(t, _DIAGONAL, k + 1), lower)
-        beside = _if_above(size, zero, size, beside)
+        size = math.fabs(load(t, _BESIDE, k))
+        upper = if_above(size, zero, load(t, _DIAGONAL, k), upper)
+        lower = if_above(size, zero, load(t, _DIAGONAL, k + 1), lower)
+        beside = if_above(size, zero, size, beside)
     half = (upper - lower) / (one + one)
     shift = lower - beside * beside / (half + math.copysign(math.sqrt(half * half + beside * beside), half))
 
-    x, bulge, linked, b = zero, zero, zero, _get(t, _BESIDE, 0)
+    x, bulge, linked, b = zero, zero, zero, load(t, _BESIDE, 0)
     for k in range(last):
-        upper, lower = _get(t, _DIAGONAL, k), _get(t, _DIAGONAL, k + 1)
+        upper, lower = load(t, _DIAGONAL, k), load(t, _DIAGONAL, k + 1)
         # After a split, the block that follows starts a bulge of its own.
-        x, bulge = _if_above(linked, zero, x, upper - shift), _if_above(linked, zero, bulge, b)
+        x, bulge = if_above(linked, zero, x, upper - shift), if_above(linked, zero, bulge, b)
         r = math.sqrt(x * x + bulge * bulge)
-        rotates = _if_above(r, tiny * tiny, math.fabs(bulge), zero)
-        c, s = _if_above(rotates, zero, x / r, one), _if_above(rotates, zero, bulge / r, zero)
+        rotates = if_above(r, tiny * tiny, math.fabs(bulge), zero)
+        c, s = if_above(rotates, zero, x / r, one), if_above(rotates, zero, bulge / r, zero)
         if k > 0:
-            _set(t, _BESIDE, k - 1, _if_above(linked, zero, _if_above(rotates, zero, r, x), zero))
+            store(t, _BESIDE, k - 1, if_above(linked, zero, if_above(rotates, zero, r, x), zero))
         change = (lower - upper) * s + (c + c) * b
-        _set(t, _DIAGONAL, k, upper + s * change)
-        _set(t, _DIAGONAL, k + 1, lower - s * change)
-        linked, following = math.fabs(_get(t, _BESIDE, k)), _get(t, _BESIDE, k + 1)
+        store(t, _DIAGONAL, k, upper + s * change)
+        store(t, _DIAGONAL, k + 1, lower - s * change)
+        linked, following = math.fabs(load(t, _BESIDE, k)), load(t, _BESIDE, k + 1)
         x, bulge, b = c * change - b, s * following, c * following
-        for j in range(width):
-            p, q = _get(a, k, j), _get(a, k + 1, j)
-            _set(a, k, j, c * p + s * q)
-            _set(a, k + 1, j, c * q - s * p)
-    _set(t, _BESIDE, last - 1, x)
+        store(t, _ROTATIONS + 2 * slot, k, c)
+        store(t, _ROTATIONS + 2 * slot + 1, k, s)
+    store(t, _BESIDE, last - 1, x)
+
+
+@_jit
+def _rotate(a: Any, t: Any, lasts: Any, width: int) -> None:
+    """Apply the pending sweeps to the basis, four columns at a time so that they stay in the cache."""
+    for j in range(0, width, 4):
+        for slot, last in enumerate(lasts):
+            carried = load(a, 0, j), load(a, 0, j + 1), load(a, 0, j + 2), load(a, 0, j + 3)
+            for k in range(last):
+                c, s = load(t, _ROTATIONS + 2 * slot, k), load(t, _ROTATIONS + 2 * slot + 1, k)
+                p, q = _turn(a, k, j, c, s, carried[0]), _turn(a, k, j + 1, c, s, carried[1])
+                carried = p, q, _turn(a, k, j + 2, c, s, carried[2]), _turn(a, k, j + 3, c, s, carried[3])
+            for offset in range(4):
+                store(a, last, j + offset, carried[offset])
+
+
+@_jit
+def _turn(a: Any, k: int, j: int, c: Any, s: Any, upper: Any) -> Any:
+    lower = load(a, k + 1, j)
+    store(a, k, j, c * upper + s * lower)
+    return c * lower - s * upper
 
 
 @_jit
 def _diagonalise(a: Any, t: Any, n: int, width: int) -> None:
-    sweeps = 0
+    sweeps, lasts = 0, np.empty(_PENDING, np.intp)
     _split(t, n - 1)
     for last in range(n - 1, 0, -1):
         for lane in range(LANES):
             while t[_BESIDE, last - 1, lane] != 0:
-                _sweep(a, t, last, width)
+                _sweep(t, last, sweeps % _PENDING)
+                lasts[sweeps % _PENDING] = last
                 _split(t, last)
                 sweeps += 1
+                if sweeps % _PENDING == 0:
+                    _rotate(a, t, lasts, width)
                 if sweeps > 30 * n:
                     raise RuntimeError("the eigendecomposition did not converge")
+    _rotate(a, t, lasts[: sweeps % _PENDING], width)
 
 
 @_jit
@@ -258,13 +211,26 @@ def _solve(A: Any, values: Any, rows: Any, a: Any, t: Any) -> None:
                     rows[first + lane, i, j] = a[order[i], j, lane]
 
 
-def solve(A: np.ndarray, vectors: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending eigenvalues and rows of eigenvectors, for contiguous, finite matrices (count, n, n)."""
-    count, n, _ = A.shape
-    values, rows = np.empty((count, n), A.dtype), np.empty((count, n, n if vectors else 0), A.dtype)
-    pitch = max(n, 3) | 1  # odd, so that rows do not share cache sets
-    memory = np.empty((n + 5) * pitch * LANES + 16, A.dtype)
+def _solve_part(A: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
+    n = A.shape[-1]
+    pitch = 4 * math.ceil(n / 4) + 6  # whole blocks of columns, padded so that rows do not share cache sets
+    memory = np.zeros((n + _ROTATIONS + 2 * _PENDING) * pitch * LANES + 16, A.dtype)
     aligned = memory[-memory.ctypes.data % 64 // A.itemsize :][: len(memory) - 16].reshape(-1, pitch, LANES)
     aligned[n + _CONSTANTS, :3] = [[0], [1], [np.finfo(A.dtype).eps / 2]]
     _solve(A, values, rows, aligned[:n], aligned[n:])
-    return values, rows
+
+
+def solve(A: np.ndarray, vectors: bool, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending eigenvalues and rows of eigenvectors, for contiguous, finite matrices (count, n, n)."""
+    count, n, _ = A.shape
+    outputs = np.empty((count, n), A.dtype), np.empty((count, n, n if vectors else 0), A.dtype)
+    share = LANES * math.ceil(count / LANES / threads)
+    if share >= count or count * n * n * (n + 50) < _THREADING_WORK:
+        _solve_part(A, *outputs)
+    else:
+        own, *others = zip(*(np.split(x, range(share, count, share)) for x in (A, *outputs)), strict=True)
+        with ThreadPoolExecutor(len(others)) as pool:
+            results = pool.map(_solve_part, *zip(*others, strict=True))
+            _solve_part(*own)
+            list(results)
+    return outputs

@@ -45,17 +45,20 @@ def resolution(values: Tensor) -> Tensor:
 def symmetrised(A: Tensor, slack: float) -> Tensor:
     """Return the symmetric part of `A`, which must be finite and symmetric up to `slack`."""
     skew = A - A.mT  # NaN or infinite wherever A is
-    if A.numel() == 0 or skew.max().item() == 0:
+    worst = skew.detach().amax((-2, -1))
+    if not worst.any():
         return A
-    size = A.abs().amax((-2, -1))
-    if not (skew.amax((-2, -1)) <= slack * size).logical_and(size < math.inf).all():
-        if not size.isfinite().all():
+    if not (
+        worst <= slack * A.diagonal(dim1=-2, dim2=-1).amax(-1)
+    ).all():  # a bound that spares a pass over A
+        if not A.isfinite().all():
             raise ValueError("the matrix is not finite: it holds NaN or infinity")
-        raise ValueError(
-            f"the matrix is not symmetric: it differs from its transpose by up to {skew.max().item():.3g}. "
-            "If its symmetric part is meant, pass (A + A.mT) / 2"
-        )
-    return A.sub(skew, alpha=0.5)
+        if (worst > slack * A.abs().amax((-2, -1))).any():
+            raise ValueError(
+                f"the matrix is not symmetric: it differs from its transpose by up to {worst.max():.3g}. "
+                "If its symmetric part is meant, pass (A + A.mT) / 2"
+            )
+    return skew.mul_(-0.5).add_(A)
 
 
 def indefinite_error() -> ValueError:

@@ -47,25 +47,35 @@ class LinearNormalisation(nn.Module):
             raise ValueError(f"the input must have shape (N, {self.channels}, ...); got {tuple(x.shape)}")
         if x.numel() == 0:
             return x.to(dtype)
-        column = (self.channels // self.group_size, self.group_size, 1)
-        rows = x.transpose(0, 1).reshape(*column[:2], -1)
+        groups = self.channels // self.group_size, self.group_size
+        # Large images are multiplied one by one where they lie. Anything else is gathered by channel first.
+        by_sample = x.is_contiguous() and math.prod(x.shape[2:]) >= 2 * self.group_size
         with without_autocast(x):
-            if self.training:
-                # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
-                shift = rows.detach().mean(-1, keepdim=True)
-                rows = rows - shift
-                remainder, second_moment = Moments.apply(rows)
-                matrix = self._batch_map(second_moment - remainder * remainder.mT)
-                self._track(self.running_mean, shift + remainder)
-            else:
-                rows = rows - self.running_mean.to(x.dtype).view(column)
-                matrix, remainder = self._running_map().to(x.dtype), x.new_zeros(column)
-            offset = -(matrix @ remainder)
-            if self.weight is not None and self.bias is not None:
-                weight, bias = self.weight.to(x.dtype).view(column), self.bias.to(x.dtype).view(column)
-                matrix, offset = weight * matrix, weight * offset + bias
-            y = torch.baddbmm(offset, matrix, rows).view(self.channels, len(x), *x.shape[2:]).transpose(0, 1)
+            if by_sample:
+                return self._normalise(x.view(len(x), *groups, -1)).view(x.shape).to(dtype)
+            by_channel = x.transpose(0, 1)
+            y = self._normalise(by_channel.reshape(1, *groups, -1)).view(by_channel.shape).transpose(0, 1)
         return torch.empty_like(x, dtype=dtype).copy_(y)  # in the input's memory layout
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        """Maps (parts, groups, d, samples) to (parts · groups, d, samples)."""
+        parts, groups, d, _ = x.shape
+        if self.training:
+            # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
+            shift = x.detach().mean((0, 3)).unsqueeze(-1)
+            rows = (x - shift).flatten(0, 1)
+            remainder, second_moment = (m.view(parts, groups, d, -1).mean(0) for m in Moments.apply(rows))
+            matrix = self._batch_map(torch.baddbmm(second_moment, remainder, remainder.mT, alpha=-1))
+            self._track(self.running_mean, shift + remainder)
+        else:
+            rows = (x - self.running_mean.to(x.dtype).view(groups, d, 1)).flatten(0, 1)
+            matrix, remainder = self._running_map().to(x.dtype), x.new_zeros(groups, d, 1)
+        if self.weight is None or self.bias is None:
+            offset = -torch.bmm(matrix, remainder)
+        else:
+            matrix = self.weight.to(x.dtype).view(groups, d, 1) * matrix
+            offset = torch.baddbmm(self.bias.to(x.dtype).view(groups, d, 1), matrix, remainder, alpha=-1)
+        return torch.baddbmm(offset.repeat(parts, 1, 1), matrix.repeat(parts, 1, 1), rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the statistics in float32 through `.half()`: a variance of 300² would overflow."""

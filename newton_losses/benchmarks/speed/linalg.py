@@ -128,7 +128,7 @@ def _sharpness_case() -> Case:
 
 
 def _wide_cases() -> Iterator[Case]:
-    sizes = [(1, 3), (100, 3), (4096, 3), (1, 24), (100, 24), (4096, 10), (1, 100), (20, 100), (1, 700)]
+    sizes = [(1, 3), (100, 3), (4096, 3), (1, 24), (100, 24), (4096, 10), (1, 100), (20, 100), (1, 500)]
     for (batch, n), dtype in itertools.product(sizes, (torch.float32, torch.float64)):
         yield from _root_cases(_spd(batch, n, dtype))
     for batch, n in [(1, 24), (4096, 10), (20, 100)]:

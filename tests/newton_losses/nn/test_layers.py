@@ -61,7 +61,7 @@ def test_hard_inputs_give_finite_outputs_and_gradients(name, kind):
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize("positions", [5, 12])
+@pytest.mark.parametrize("positions", [5, 16])
 def test_first_and_second_derivatives(name, positions):
     layer, x = EXACT[name]().double(), correlated(3, 8, positions).requires_grad_()
     assert gradcheck(layer, x, fast_mode=True)
