@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._operator import operator
-from ._symmetric import indefinite_error, resolution, singular_error, symmetrised
+from ._symmetric import indefinite_error, resolution, singular_error, symmetrised, underflow
 
 _LARGEST_IN_LANES = 256
 
@@ -36,7 +36,7 @@ def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Ten
     n = A.shape[-1]
     values, rows = _solve(A.reshape(-1, n, n), vectors)
     values, rows = values.view(A.shape[:-1]), rows.view(*A.shape[:-1], rows.shape[-1])
-    if require != "symmetric" and (values[..., 0] < -slack * values[..., -1]).any():
+    if require != "symmetric" and (values[..., 0] < -slack * values[..., -1] - underflow(A)).any():
         raise indefinite_error()
     if require == "definite" and (values[..., :1] <= resolution(values)).any():
         raise singular_error(A.dtype)

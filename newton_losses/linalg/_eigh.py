@@ -73,15 +73,19 @@ class Eigh(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.rule = inputs[-1]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*output)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         values, vectors = ctx.saved_tensors
         with without_autocast(values):
-            inner = BACKWARDS[ctx.rule](values) * (vectors.mT @ grads[1]) + grads[0].diag_embed()
-            # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
-            return symmetric_part(vectors @ symmetric_part(inner) @ vectors.mT), None, None, None
+            inner = None if grads[0] is None else grads[0].diag_embed()
+            if grads[1] is not None:
+                # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
+                rotation = symmetric_part(BACKWARDS[ctx.rule](values) * (vectors.mT @ grads[1]))
+                inner = rotation if inner is None else inner + rotation
+            return None if inner is None else symmetric_part(vectors @ inner @ vectors.mT), None, None, None
 
 
 def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:

@@ -1,73 +1,22 @@
-"""Matrix roots by coupled Newton-Schulz and Halley iterations, differentiated in constant memory.
+"""Matrix roots by iteration, differentiated in constant memory.
 
-From Y = A/t and Z = I, each step forms T from ZY and sets Y ← YT, Z ← TZ, so that Y → (A/t)^½ and
-Z → (A/t)^−½. The derivative of a function of a symmetric matrix is self-adjoint. So the backward pass runs
-the iteration again, carrying the incoming gradient along as a tangent, and no iterate is stored.
+The derivative of a function of a symmetric matrix is self-adjoint. So the backward pass runs the iteration
+again, carrying the incoming gradient along as a tangent, and no iterate is stored.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ._decompose import symmetric_part
+from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
+from ._decompose import decompose, symmetric_part
 from ._operator import operator
-from ._symmetric import indefinite_error, singular_error, symmetrised, without_autocast
+from ._symmetric import indefinite_error, resolution, singular_error, symmetrised, underflow, without_autocast
 
-Weights = tuple[float, float, float]  # T = (I + cZY)⁻¹(aI + bZY)
-
-PUBLISHED_WEIGHTS: dict[str, Weights] = {"halley": (3.0, 1.0, 3.0), "newton_schulz": (1.5, -0.5, 0.0)}
-
-
-def _invert(A: Tensor) -> Tensor:
-    """By LU, since Cholesky's method would miss the asymmetry that rounding leaves, and lose three digits."""
-    if A.is_cpu and A.shape[-1] > 100:  # MKL fails on a batch this large after any `torch.set_num_threads`
-        return torch.stack([torch.linalg.inv_ex(matrix.mT).inverse.mT for matrix in A])
-    return torch.linalg.inv_ex(A.mT).inverse.mT
-
-
-class _Dual(NamedTuple):
-    """A batch of matrices, and their derivative in one direction if it is wanted."""
-
-    value: Tensor
-    tangent: Tensor | None
-
-    def times(self, other: "_Dual") -> "_Dual":
-        if self.tangent is None or other.tangent is None:
-            return _Dual(self.value @ other.value, None)
-        tangent = torch.baddbmm(self.tangent @ other.value, self.value, other.tangent)
-        return _Dual(self.value @ other.value, tangent)
-
-    def affine(self, offset: float, factor: float) -> "_Dual":
-        value = self.value * factor
-        value.diagonal(dim1=-2, dim2=-1).add_(offset)
-        return _Dual(value, None if self.tangent is None else self.tangent * factor)
-
-    def step(self, a: float, b: float, c: float) -> "_Dual":
-        if c == 0:
-            return self.affine(a, b)
-        inverse = _invert(self.affine(1 / c, 1.0).value)
-        tangent = None if self.tangent is None else -inverse @ self.tangent @ inverse
-        return _Dual(inverse, tangent).affine(b / c, (a - b / c) / c)
-
-
-def _schedule(method: str, low: float, tolerance: float) -> list[Weights]:
-    """The steps that take every √eigenvalue of ZY from [low, 1] to within `tolerance` of 1."""
-    schedule: list[Weights] = []
-    while not schedule or 1 - low > tolerance:
-        if method == "halley":  # the optimal weights of Nakatsukasa, Bai and Gygi
-            gamma = (4 * (1 - low**2) / low**4) ** (1 / 3)
-            root = math.sqrt(1 + gamma)
-            a = root + math.sqrt(2 - gamma + 2 * (2 - low**2) / (low**2 * root))
-            b = (a - 1) ** 2 / 4
-            c = a + b - 1
-        else:  # stretch the spectrum until its top lands level with its bottom, but never near zero
-            stretch = min(math.sqrt(3 / (1 + low + low**2)), 1.6)
-            a, b, c = 1.5 * stretch, -0.5 * stretch**3, 0.0
-        schedule.append((a, b, c))
-        low *= (a + b * low**2) / (1 + c * low**2)
-    return schedule
+# Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
+_LARGEST_DENSE_GAIN = 30
 
 
 def _lift(unit: Tensor, slack: float, require: str) -> tuple[Tensor, Tensor]:
@@ -91,6 +40,18 @@ def _lift(unit: Tensor, slack: float, require: str) -> tuple[Tensor, Tensor]:
     return ridge * eye, factor
 
 
+def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of the iteration's inner product with `G`, and that inner product."""
+    # Eigenvectors are not differentiable at ties, so a pass that autograd records stays dense.
+    if math.prod(a for a, _, _ in weights) <= _LARGEST_DENSE_GAIN or torch.is_grad_enabled():
+        value, tangent = run(Dense(start, G), weights, inverse)
+        return symmetric_part(cast(Tensor, tangent)), (value * G).sum((-2, -1))
+    values, rows = decompose(start, 1.0, "symmetric", True)
+    G = rows @ G @ rows.mT
+    value, tangent = run(Diagonal(values.maximum(resolution(values)).unsqueeze(-1), G), weights, inverse)
+    return symmetric_part(rows.mT @ tangent @ rows), (value.squeeze(-1) * G.diagonal(0, -2, -1)).sum(-1)
+
+
 def _iterate(
     A: Tensor,
     G: Tensor | None,
@@ -107,8 +68,8 @@ def _iterate(
         return A.new_empty(shape)
     A = symmetrised(A, slack).reshape(-1, n, n)
     scale = A.diagonal(dim1=-2, dim2=-1).abs().sum(-1)[:, None, None]
-    nonzero = scale > 0
-    if not nonzero.all() and A[~nonzero.flatten()].any():
+    nonzero = scale > underflow(A)
+    if not nonzero.all() and A[~nonzero.flatten()].abs().max() > underflow(A):
         raise indefinite_error()
     scale = scale.where(nonzero, 1.0)
     unit = A / scale
@@ -121,24 +82,17 @@ def _iterate(
         inverse_trace = torch.linalg.solve_triangular(factor, eye, upper=False).square().sum((-2, -1))
         eps = torch.finfo(A.dtype).eps
         low = max(1 / float((inverse_trace * top.flatten()).max()), eps / 2) ** 0.5
-        schedule = _schedule(method, min(low, 0.5), max(tolerance, 4 * eps))
+        weights = converging_weights(method, min(low, 0.5), max(tolerance, 4 * eps))
     else:
-        schedule = [PUBLISHED_WEIGHTS[method]] * steps
-
-    G = None if G is None else symmetric_part(G).reshape(-1, n, n)
-    y = _Dual(start, G)
-    z = t = y.step(*schedule[0])
-    for k, weights in enumerate(schedule[1:]):
-        y, z = y.times(t), t.times(z) if k else z
-        t = z.times(y).step(*weights)
-    root = y.times(t) if not inverse else t.times(z) if len(schedule) > 1 else z
+        weights = [PUBLISHED_WEIGHTS[method]] * steps
 
     power = -0.5 if inverse else 0.5
-    if G is None or root.tangent is None:
-        return symmetric_part(root.value * (nonzero * scale**power)).reshape(shape)
-    grad = symmetric_part(root.tangent)
+    if G is None:
+        root = run(Dense(start, None), weights, inverse).value
+        return symmetric_part(root * (nonzero * scale**power)).reshape(shape)
+    grad, overlap = _differentiate(start, symmetric_part(G).reshape(-1, n, n), weights, inverse)
     if steps is not None:  # short of convergence, the result depends on the trace that scaled it
-        through_trace = (power * root.value * G - grad * unit).sum((-2, -1))
+        through_trace = power * overlap - (grad * unit).sum((-2, -1))
         grad = grad + through_trace[:, None].expand(-1, n).diag_embed()
     return (grad * (nonzero * scale ** (power - 1))).reshape(shape)
 

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
 from ._eigh import Eigh, check_backward
-from ._iterative_root import PUBLISHED_WEIGHTS, IterativeRoot
+from ._iterative_root import IterativeRoot
 from ._spectral_root import SpectralRoot, scalar_roots
 from ._symmetric import slack, square, without_autocast
 
@@ -73,8 +74,8 @@ def sqrtm(
 
     Args:
         A: Symmetric positive semidefinite matrices, (..., n, n). Half precision computes in float32.
-        method: `"eigh"`, `"halley"` or `"newton_schulz"`. The last two need no eigendecomposition, forward
-            or backward, and their memory does not grow with the steps.
+        method: `"eigh"`, `"halley"` or `"newton_schulz"`. The iterations' memory does not grow with the
+            steps. Their backward pass decomposes `A` only where rounding would otherwise swamp it.
         steps: Run this many unweighted steps from A / tr A, as published, converged or not. The gradient is
             that of the truncated iteration. By default, weighted steps run until `tolerance` is met.
         tolerance: The relative error allowed in each eigenvalue's root; by default, the dtype's precision.

@@ -36,10 +36,15 @@ def slack(dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
+def underflow(x: Tensor) -> float:
+    """The size below which a matrix counts as zero, because its small entries have lost their digits."""
+    return 256 * torch.finfo(x.dtype).tiny
+
+
 def resolution(values: Tensor) -> Tensor:
     """The size, shaped (..., 1), below which a computed eigenvalue or a gap between two is rounding error."""
     factor = (3 + math.sqrt(values.shape[-1]) / 2) * torch.finfo(values.dtype).eps
-    return factor * values.detach().abs().amax(-1, keepdim=True)
+    return (factor * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
 
 
 def symmetrised(A: Tensor, slack: float) -> Tensor:
@@ -53,7 +58,7 @@ def symmetrised(A: Tensor, slack: float) -> Tensor:
     ).all():  # a bound that spares a pass over A
         if not A.isfinite().all():
             raise ValueError("the matrix is not finite: it holds NaN or infinity")
-        if (worst > slack * A.abs().amax((-2, -1))).any():
+        if (worst > slack * A.abs().amax((-2, -1)) + underflow(A)).any():
             raise ValueError(
                 f"the matrix is not symmetric: it differs from its transpose by up to {worst.max():.3g}. "
                 "If its symmetric part is meant, pass (A + A.mT) / 2"

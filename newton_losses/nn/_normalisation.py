@@ -64,7 +64,10 @@ class LinearNormalisation(nn.Module):
             # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
             shift = x.detach().mean((0, 3)).unsqueeze(-1)
             rows = (x - shift).flatten(0, 1)
-            remainder, second_moment = (m.view(parts, groups, d, -1).mean(0) for m in Moments.apply(rows))
+            remainder, second_moment = Moments.apply(rows)
+            if parts > 1:
+                remainder = remainder.view(parts, groups, d, 1).mean(0)
+                second_moment = second_moment.view(parts, groups, d, d).mean(0)
             matrix = self._batch_map(torch.baddbmm(second_moment, remainder, remainder.mT, alpha=-1))
             self._track(self.running_mean, shift + remainder)
         else:
@@ -75,7 +78,9 @@ class LinearNormalisation(nn.Module):
         else:
             matrix = self.weight.to(x.dtype).view(groups, d, 1) * matrix
             offset = torch.baddbmm(self.bias.to(x.dtype).view(groups, d, 1), matrix, remainder, alpha=-1)
-        return torch.baddbmm(offset.repeat(parts, 1, 1), matrix.repeat(parts, 1, 1), rows)
+        if parts > 1:
+            offset, matrix = offset.repeat(parts, 1, 1), matrix.repeat(parts, 1, 1)
+        return torch.baddbmm(offset, matrix, rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the statistics in float32 through `.half()`: a variance of 300² would overflow."""

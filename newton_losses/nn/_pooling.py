@@ -10,7 +10,7 @@ from ..linalg._roots import METHODS, check_root_options
 from ..linalg._symmetric import promoted, without_autocast
 from ._moments import Moments
 
-_MOST_DROPPED = 0.9
+_MOST_DROPPED = 0.5  # survivors are scaled up, and a higher rate overflows half-precision gradients
 
 
 class CovariancePooling(nn.Module):

@@ -95,7 +95,7 @@ def test_narrow_dtypes_and_autocast(method, dtype):
 
 @both_roots
 @pytest.mark.parametrize("method", METHODS[1:])
-@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize("steps", [1, 2, 5, 10])
 def test_fixed_steps_are_the_published_iteration(root, method, steps):
     A = with_spectrum(torch.logspace(1, -3, 6), (2,)).requires_grad_()
     G = torch.randn_like(A)
@@ -126,7 +126,7 @@ def test_halley_memory_does_not_grow_with_the_steps():
         events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         return torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max()
 
-    assert 0 < peak_bytes(16) <= peak_bytes(4)
+    assert 0 < peak_bytes(32) <= peak_bytes(4)
 
 
 @both_roots

@@ -34,6 +34,7 @@ LAYERS = EXACT | {
 HARD_INPUTS = {
     "constant channel": lambda: torch.randn(4, 8, 4, 4).index_fill(1, torch.tensor([2]), 7.0),
     "zeros": lambda: torch.zeros(4, 8, 4, 4),
+    "underflow": lambda: 1e-22 * torch.randn(4, 8, 3, 3),
     "few zeros": lambda: torch.zeros(1, 8, 2, 2),
     "few samples": lambda: torch.randn(1, 8, 2, 2),
     "repeated samples": lambda: torch.randn(1, 8, 2, 1).repeat(1, 1, 1, 3),
@@ -56,7 +57,7 @@ def test_hard_inputs_give_finite_outputs_and_gradients(name, kind):
     layer = LAYERS[name]().to(x.dtype)
     for training in (True, False):
         y = layer.train(training)(x)
-        y.backward(torch.randn_like(y) / 100)
+        y.backward(torch.randn_like(y))
         assert all(t.isfinite().all() for t in (y, x.grad, *layer.buffers()))
 
 
@@ -138,6 +139,20 @@ def test_pooling_matches_the_svd_and_the_published_iteration(positions):
     assert_close(CovariancePooling()(x), ((U * S[:, None]) @ U.mT)[:, rows, columns])
     published = unrolled(centred @ centred.mT, "newton_schulz", 5)
     assert_close(CovariancePooling("newton_schulz", steps=5)(x), published[:, rows, columns])
+
+
+@pytest.mark.parametrize(
+    ("method", "steps"), [("eigh", None), ("halley", None), ("halley", 8), ("newton_schulz", None)]
+)
+@pytest.mark.parametrize("positions", [20, 80])
+def test_float32_pooling_gradient_of_low_rank_features(method, steps, positions):
+    x = (torch.randn(4, 32, 8) @ torch.randn(4, 8, positions)).requires_grad_()
+    G = torch.randn(4, 32 * 33 // 2)
+    (actual,) = torch.autograd.grad(CovariancePooling(method, steps=steps)(x), x, G)
+    U, S, _ = torch.linalg.svd((x - x.mean(-1, keepdim=True)).double() / positions**0.5, full_matrices=False)
+    root = (U[..., :8] * S[:, None, :8]) @ U[..., :8].mT
+    (expected,) = torch.autograd.grad(root[:, *torch.triu_indices(32, 32)], x, G.double())
+    assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
 def test_dropcov_drops_whole_channels_in_training_only():
