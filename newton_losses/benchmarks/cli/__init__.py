@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from .path import path
 from .sort import sort
 from .speed import speed
 
@@ -13,7 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (sort, speed):
+for command in (sort, path, speed):
     app.command()(command)
 
 

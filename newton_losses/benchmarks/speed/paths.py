@@ -1,0 +1,152 @@
+"""Shortest paths beside scipy, a stand-in for AlgoVision, and the unfused torch definition."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from newton_algorithms import FenchelYoungLoss, Graph, Grid, shortest_path, soft_shortest_path
+
+from ... import NewtonLoss
+from ..naive import NaiveRankingLoss
+from ..paths.models import SmallCosts
+from .path_peers import PEER_LOSSES, ScipyPaths, unfused_soft_path
+from .timing import Case, Operation
+
+# AlgoVision's example is not in its package. It was timed at this many of diffsort's steps.
+_DIFFSORT_STEPS_PER_ALGOVISION = 18
+_DISTINCT_BATCHES = 8  # a branch predictor learns a single small batch by heart
+
+
+def cases(wide: bool) -> Iterator[Case]:
+    if wide:
+        yield from _exact_sweep()
+        yield from _relaxed_sweep()
+        yield from _loss_sweep()
+        return
+    yield _exact("70×12×12", _costs(70, 12, 12), target=10)
+    yield _exact("70×12×12", _costs(70, 12, 12), one_call=True)
+    yield _exact("70×30×30", _costs(70, 30, 30), target=4)
+    graph = _sparse_graph(1000)
+    yield _exact("70 × graph of 1,000 nodes", _costs(70, len(graph.edges)), graph, target=4)
+
+    costs, labels = _problem(70, 12, 12)
+    diffsort = _step(NaiveRankingLoss(), torch.randn(1, 100, 10), torch.randn(100, 10))
+    yield Case(
+        "soft_shortest_path step, 70×12×12, 25 steps",
+        _step(_squared(partial(soft_shortest_path, steps=25)), costs, labels),
+        "AlgoVision's stand-in",
+        lambda: [diffsort() for _ in range(_DIFFSORT_STEPS_PER_ALGOVISION)],
+        20,
+    )
+    loss = FenchelYoungLoss(shortest_path, samples=10)
+    newton = _step(NewtonLoss(loss, "hessian"), costs, labels)
+    yield Case("Fenchel-Young, hessian, 70×12×12", newton, "our plain step", _step(loss, costs, labels), 0.5)
+
+
+def _costs(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return 0.8 + 8.4 * torch.rand(_DISTINCT_BATCHES, *shape, dtype=dtype)
+
+
+def _problem(*shape: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    costs = _costs(*shape, dtype=dtype)
+    return costs, shortest_path(costs[0])
+
+
+def _with_walls(costs: Tensor) -> Tensor:
+    walls = torch.rand(costs.shape) < 0.2
+    walls[..., 0, :] = walls[..., -1] = False  # one way stays open
+    return costs.masked_fill(walls, torch.inf)
+
+
+def _sparse_graph(nodes: int) -> Graph:
+    """Three edges per node, crossed to the node that is most moves away."""
+    g = nx.connected_watts_strogatz_graph(nodes, 6, 0.1, seed=0)
+    return Graph.from_networkx(g, 0, list(nx.single_source_shortest_path_length(g, 0))[-1])
+
+
+def _each(function: Callable[[Tensor], object], batches: Tensor) -> Operation:
+    inputs = cycle(batches)
+    return lambda: function(next(inputs))
+
+
+def _step(loss: Callable[..., Tensor], batches: Tensor, labels: Tensor) -> Operation:
+    return _each(lambda costs: loss(costs.detach().requires_grad_(), labels).backward(), batches)
+
+
+def _squared(path: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda costs, labels: (path(costs) - labels).square().sum() / len(costs)
+
+
+def _exact(
+    name: str, costs: Tensor, graph: Graph | Grid | None = None, *, one_call: bool = False, target: float = 2
+) -> Case:
+    peer = ScipyPaths(graph or Grid(), costs[0], one_call=one_call)
+    ours, peer_name = (
+        partial(shortest_path, graph=graph),
+        "scipy, one block graph" if one_call else "scipy loop",
+    )
+    return Case(f"shortest_path, {name}", _each(ours, costs), peer_name, _each(peer, costs), target)
+
+
+def _exact_sweep() -> Iterator[Case]:
+    for batch, side in ((1, 8), (1, 96), (100, 8), (100, 41), (100, 96), (4096, 8), (4096, 17)):
+        yield _exact(f"{batch}×{side}×{side}", _costs(batch, side, side), one_call=batch > 1 and side == 8)
+    yield _exact("100×20×50 float64", _costs(100, 20, 50, dtype=torch.float64))
+    yield _exact("100×21×21 transposed", _costs(100, 21, 21).mT)
+    yield _exact("100×21×21 with walls", _with_walls(_costs(100, 21, 21)))
+    yield _exact("100×21×21, 4 neighbours", _costs(100, 21, 21), Grid(4))
+    for batch, nodes in ((1, 50), (1, 20_000), (100, 5000)):
+        graph = _sparse_graph(nodes)
+        yield _exact(f"{batch} × graph of {nodes:,} nodes", _costs(batch, len(graph.edges)), graph)
+
+
+def _relaxed_sweep() -> Iterator[Case]:
+    graph = _sparse_graph(500)
+    for name, costs, layout, steps, loop in (
+        ("1×8×8", _costs(1, 8, 8), Grid(), 17, "for"),
+        ("1×96×96", _costs(1, 96, 96), Grid(), 130, "for"),
+        ("100×21×21", _costs(100, 21, 21), Grid(), 43, "for"),
+        ("4096×8×8", _costs(4096, 8, 8), Grid(), 12, "for"),
+        ("100×9×9 float64, while", _costs(100, 9, 9, dtype=torch.float64), Grid(), 19, "while"),
+        ("100×9×9 transposed, walls", _with_walls(_costs(100, 9, 9)).mT, Grid(), 19, "for"),
+        ("100 × graph of 500 nodes", _costs(100, len(graph.edges)), graph, 32, "for"),
+    ):
+        labels = shortest_path(costs[0], layout)
+        options: dict[str, Any] = {"graph": layout, "steps": steps, "loop": loop}
+        ours, peer = (
+            _step(_squared(partial(path, **options)), costs, labels)
+            for path in (soft_shortest_path, unfused_soft_path)
+        )
+        yield Case(f"soft_shortest_path step, {name}", ours, "unfused torch", peer)
+
+
+def _loss_sweep() -> Iterator[Case]:
+    """Each of our steps, Newton or not, beside the plain step of the same method around scipy."""
+    for batch, side in ((1, 8), (100, 15), (1, 29)):
+        costs, labels = _problem(batch, side, side)
+        for method, (build, peer_loss, curvatures) in PEER_LOSSES.items():
+            peer = _step(partial(peer_loss, ScipyPaths(Grid(), costs[0])), costs, labels)
+            for curvature in curvatures:
+                loss = build() if curvature == "none" else NewtonLoss(build(), curvature)
+                yield Case(
+                    f"{method}, {curvature}, {batch}×{side}×{side}",
+                    _step(loss, costs, labels),
+                    "plain step on scipy",
+                    peer,
+                )
+
+    model, (costs, labels) = SmallCosts(), _problem(100, 15, 15)
+    tiles = torch.randint(256, (100, 15, 15, 8, 8, 3), dtype=torch.uint8)
+    build, peer_loss, _ = PEER_LOSSES["Fenchel-Young"]
+    loss, scipy_paths = NewtonLoss(build(), "hessian"), ScipyPaths(Grid(), costs[0])
+    yield Case(
+        "Fenchel-Young, hessian, with a model, 100×15×15",
+        lambda: loss(model(tiles), labels).backward(),
+        "plain step on scipy",
+        lambda: peer_loss(scipy_paths, model(tiles), labels).backward(),
+    )
