@@ -50,7 +50,7 @@ def assemble(values: Tensor, vectors: Tensor) -> Tensor:
 
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
     """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
-    return symmetric_part(vectors @ ((vectors.mT @ G @ vectors).mul_(weights)) @ vectors.mT)
+    return symmetric_part(vectors @ (vectors.mT @ G @ vectors).mul_(weights) @ vectors.mT)
 
 
 def symmetric_part(A: Tensor) -> Tensor:

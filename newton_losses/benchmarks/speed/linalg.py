@@ -57,6 +57,11 @@ def _normalise(matrix: Map, group_size: int, weight: Tensor, bias: Tensor, x: Te
     return y.view(channels, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
 
 
+def _flatness(A: Tensor) -> Tensor:
+    values = torch.linalg.eigvalsh(A)
+    return values.log().mean(-1).exp() / values.mean(-1)
+
+
 def _step(function: Map, x: Tensor) -> Operation:
     x = x.detach().requires_grad_()
     incoming = torch.randn_like(function(x))
@@ -136,12 +141,15 @@ def _wide_cases() -> Iterator[Case]:
         yield _case(
             "inv_sqrtm", A, inv_sqrtm, _NEWTON_SCHULZ, lambda A: unrolled(A, "newton_schulz", 5, True)
         )
+        for method, steps in [("halley", 8), ("newton_schulz", 5)]:
+            ours, peer = (partial(root, method=method, steps=steps) for root in (sqrtm, unrolled))
+            yield _case(f"sqrtm {method} ({steps} steps)", A, ours, "the same, unrolled", peer)
         yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1], _SAME_LAPACK)
         yield Case(
             f"spectral_flatness {batch}×{n}×{n}",
             partial(spectral_flatness, A),
-            "torch's eigvalsh alone",
-            partial(torch.linalg.eigvalsh, A),
+            "means of torch's eigvalsh",
+            partial(_flatness, A),
             _SAME_LAPACK,
         )
     for shape, group_size in [
