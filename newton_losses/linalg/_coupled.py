@@ -30,13 +30,13 @@ class Dense(NamedTuple):
 
     def times(self, other: "Dense") -> "Dense":
         if self.tangent is None or other.tangent is None:
-            return Dense(self.value @ other.value, None)
+            return Dense(self.value.bmm(other.value), None)
         tangent = torch.baddbmm(self.tangent @ other.value, self.value, other.tangent)
         return Dense(self.value @ other.value, tangent)
 
     def affine(self, offset: float, factor: float) -> "Dense":
-        value = self.value * factor
-        value.diagonal(dim1=-2, dim2=-1).add_(offset)
+        diagonal = self.value.new_full(self.value.shape[-1:], offset).diag()
+        value = diagonal.add(self.value, alpha=factor)
         return Dense(value, None if self.tangent is None else self.tangent * factor)
 
     def step(self, a: float, b: float, c: float) -> "Dense":

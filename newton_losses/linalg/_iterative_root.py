@@ -17,13 +17,25 @@ from ._symmetric import indefinite_error, resolution, singular_error, symmetrise
 
 # Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
 _LARGEST_DENSE_GAIN = 30
+_MOST_UNROLLED_STEPS = 8
 
 
-def _lift(unit: Tensor, slack: float, require: str) -> tuple[Tensor, Tensor]:
+def _by_trace(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A/t, the trace t, and whether `A` is other than zero, each with one batch axis. For zero, t is 1."""
+    A = A.reshape(-1, *A.shape[-2:])
+    trace = A.diagonal(dim1=-2, dim2=-1).sum(-1)[:, None, None]
+    nonzero = trace > underflow(A)
+    trace = trace.where(nonzero, 1.0)
+    return A / trace, trace, nonzero
+
+
+def _lift(unit: Tensor, nonzero: Tensor, slack: float, require: str) -> tuple[Tensor, Tensor]:
     """The ridge that lifts each matrix's spectrum clear of rounding error, and the factor that proves it.
 
     Both iterations blow up on an eigenvalue that rounding has made negative.
     """
+    if not nonzero.all() and unit[~nonzero.flatten()].abs().max() > underflow(unit):
+        raise indefinite_error()
     eye = torch.eye(unit.shape[-1], dtype=unit.dtype, device=unit.device)
     norm = torch.linalg.matrix_norm(unit, keepdim=True).clamp_min(1 / unit.shape[-1])
     margin = torch.finfo(unit.dtype).eps * norm
@@ -66,14 +78,8 @@ def _iterate(
     shape, n = A.shape, A.shape[-1]
     if A.numel() == 0:
         return A.new_empty(shape)
-    A = symmetrised(A, slack).reshape(-1, n, n)
-    scale = A.diagonal(dim1=-2, dim2=-1).abs().sum(-1)[:, None, None]
-    nonzero = scale > underflow(A)
-    if not nonzero.all() and A[~nonzero.flatten()].abs().max() > underflow(A):
-        raise indefinite_error()
-    scale = scale.where(nonzero, 1.0)
-    unit = A / scale
-    ridge, factor = _lift(unit.detach(), slack, require)
+    unit, scale, nonzero = _by_trace(symmetrised(A, slack))
+    ridge, factor = _lift(unit.detach(), nonzero, slack, require)
     start = unit + ridge
     if steps is None:
         top = torch.linalg.matrix_norm(start.detach(), keepdim=True)
@@ -100,7 +106,7 @@ def _iterate(
 _iterate_operator = operator(shapes=lambda A, *_: A.new_empty(A.shape))(_iterate)
 
 
-class IterativeRoot(torch.autograd.Function):
+class _IterativeRoot(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -117,7 +123,25 @@ class IterativeRoot(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         A, G = ctx.saved_tensors
         if G is None:
-            return IterativeRoot.apply(A, grads[0], ctx.options), None, None
+            return _IterativeRoot.apply(A, grads[0], ctx.options), None, None
         with without_autocast(A):  # higher derivatives unroll the iteration
             pull_back = torch.func.vjp(lambda A, G: _iterate(symmetric_part(A), G, *ctx.options), A, G)[1]
             return *pull_back(grads[0]), None
+
+
+@operator(shapes=lambda A, *_: A.new_empty(A.shape))
+def _checked_ridge(A: Tensor, slack: float, require: str) -> Tensor:
+    unit, _, nonzero = _by_trace(symmetrised(A, slack))
+    return _lift(unit, nonzero, slack, require)[0].view(A.shape)
+
+
+def iterative_root(
+    A: Tensor, slack: float, require: str, inverse: bool, method: str, steps: int | None, tolerance: float
+) -> Tensor:
+    if method == "halley" or steps is None or steps > _MOST_UNROLLED_STEPS:
+        return _IterativeRoot.apply(A, None, (slack, require, inverse, method, steps, tolerance))
+    # A few Newton-Schulz steps are cheaper to store than to repeat.
+    unit, trace, nonzero = _by_trace(symmetric_part(A))
+    start = unit + _checked_ridge(A.detach(), slack, require).view(unit.shape)
+    root = run(Dense(start, None), [PUBLISHED_WEIGHTS[method]] * steps, inverse).value
+    return (root * (nonzero * trace ** (-0.5 if inverse else 0.5))).view(A.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
 from ._eigh import Eigh, check_backward
-from ._iterative_root import IterativeRoot
+from ._iterative_root import iterative_root
 from ._spectral_root import SpectralRoot, scalar_roots
 from ._symmetric import slack, square, without_autocast
 
@@ -47,8 +47,7 @@ def _root(
     require = "definite" if inverse and not ridge else "semidefinite"
     with without_autocast(A):
         if method != "eigh":
-            options = (slack(dtype), require, inverse, method, steps, tolerance or 0.0)
-            root = IterativeRoot.apply(A, None, options)
+            root = iterative_root(A, slack(dtype), require, inverse, method, steps, tolerance or 0.0)
         elif backward == "exact":
             root = SpectralRoot.apply(A, slack(dtype), require, inverse)[0]
         else:
@@ -74,8 +73,8 @@ def sqrtm(
 
     Args:
         A: Symmetric positive semidefinite matrices, (..., n, n). Half precision computes in float32.
-        method: `"eigh"`, `"halley"` or `"newton_schulz"`. The iterations' memory does not grow with the
-            steps. Their backward pass decomposes `A` only where rounding would otherwise swamp it.
+        method: `"eigh"`, `"halley"` or `"newton_schulz"`. Up to 8 Newton-Schulz steps are left to
+            autograd. Otherwise memory does not grow with the steps, and the backward pass may decompose `A`.
         steps: Run this many unweighted steps from A / tr A, as published, converged or not. The gradient is
             that of the truncated iteration. By default, weighted steps run until `tolerance` is met.
         tolerance: The relative error allowed in each eigenvalue's root; by default, the dtype's precision.

@@ -105,6 +105,13 @@ def test_fixed_steps_are_the_published_iteration(root, method, steps):
     assert_close(torch.autograd.grad(ours, A, G), torch.autograd.grad(published, A, G))
 
 
+def test_a_few_newton_schulz_steps_check_their_input_under_vmap():
+    root = torch.vmap(partial(sqrtm, method="newton_schulz", steps=5))
+    assert not root(torch.zeros(2, 3, 3)).any()
+    with pytest.raises(ValueError, match="indefinite"):
+        root(torch.tensor([[[1.0, 0], [0, -0.1]]]))
+
+
 def test_halley_steps_follow_their_closed_form():
     values = torch.logspace(0, -6, 7, dtype=torch.float64)
     expected = values.sqrt() * (3**4 * (values / values.sum()).sqrt().atanh()).tanh()

@@ -80,7 +80,7 @@ def test_meta_tensors_and_autocast(name):
     assert_close(under_autocast, layer(x))
 
 
-@pytest.mark.parametrize("name", ["zca", "pca share", "pooling", "dropcov"])
+@pytest.mark.parametrize("name", ["zca", "iternorm", "pca share", "pooling", "dropcov"])
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")  # raised inside torch
 def test_layers_compile_without_a_graph_break(name):
     layer, x = LAYERS[name](), torch.randn(4, 8, 2, 3, requires_grad=True)
