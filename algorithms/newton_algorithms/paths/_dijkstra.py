@@ -76,8 +76,6 @@ def _solve_rows(
             continue
         for node in range(nodes):
             distance[node], is_open[node] = np.inf, 1
-        for place in range(1, capacity):
-            keys[place] = _EMPTY
 
         v, size = uint64(target), uint64(0)
         distance[v] = 0.0
@@ -116,7 +114,8 @@ def _solve_rows(
 
 @jit(forceinline=True)
 def _push(keys: np.ndarray, owners: np.ndarray, place: int, key: int, owner: int) -> None:
-    """Add to a binary heap that starts at index 1, with sentinels before it and after it."""
+    """Add to a binary heap that starts at index 1, with sentinels before it and below its leaves."""
+    keys[place + place] = keys[place + place + uint64(1)] = _EMPTY
     while key < keys[place >> uint64(1)]:
         parent = place >> uint64(1)
         keys[place], owners[place] = keys[parent], owners[parent]
