@@ -19,6 +19,7 @@ Backend = Callable[..., tuple[Tensor, Tensor, Tensor]]
 Groups = list[tuple[Problem, Tensor | None]]
 
 _FEWEST_DEFAULT_STEPS = 32
+_LARGEST_HISTORY = 2**27  # steps × (nodes + costs): 8 GiB a thread in float32
 
 
 def plan(
@@ -32,23 +33,26 @@ def plan(
     """Check the costs, and group their problems by number of steps."""
     topology = topology_of(costs, arcs, numbers)
     if steps is None:
-        counts = _default_steps(costs, topology)
-        if counts.min() < counts.max():
-            return [
-                (
-                    Problem(topology, sharpness, int(count), is_while),
-                    torch.from_numpy((counts == count).nonzero()[0]),
-                )
-                for count in np.unique(counts)
-            ]
-        steps = int(counts[0])
+        own_steps = _default_steps(costs, topology)
+        counts = np.unique(own_steps).tolist()
     elif steps < topology.fewest_moves:
         raise ValueError(
             f"steps={steps} is too few: the target is at least {topology.fewest_moves} moves away"
         )
     elif not costs.min() >= 0:
         raise invalid_costs(costs)
-    return [(Problem(topology, sharpness, steps, is_while), None)]
+    else:
+        counts = [steps]
+    size = len(topology.starts) - 1 + rows_shape(costs, topology)[1]
+    if counts[-1] * size > _LARGEST_HISTORY:
+        raise ValueError(
+            f"{counts[-1]:,} steps over {size:,} nodes and costs pass the relaxation's limit of "
+            f"{_LARGEST_HISTORY:,} in all. Use fewer steps, or learn through shortest_path."
+        )
+    problems = [Problem(topology, sharpness, count, is_while) for count in counts]
+    if len(problems) == 1:
+        return [(problems[0], None)]
+    return [(problem, torch.from_numpy((own_steps == problem.steps).nonzero()[0])) for problem in problems]
 
 
 def _default_steps(costs: Tensor, topology: Topology) -> np.ndarray:

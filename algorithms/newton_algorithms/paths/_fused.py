@@ -25,8 +25,9 @@ def derivatives(
     # Spare lanes repeat the last problem, so that they never prolong a loop.
     lanes = np.minimum(np.arange(blocks * WIDTH), rows - 1).reshape(blocks, WIDTH)
     dtype = costs.numpy(force=True).dtype
+    # Costs, cotangents, results and gradients; each with values, and slopes if there is a tangent.
     arrays = np.zeros((4, blocks, size + (not is_grid), parts, WIDTH), dtype)
-    for (array, part), tensor in zip(((0, 0), (1, 0), (0, 1)), (costs, cotangent, tangent), strict=True):
+    for array, part, tensor in ((0, 0, costs), (0, 1, tangent), (1, 0, cotangent)):
         if tensor is not None:
             arrays[array, :, :size, part] = tensor.numpy(force=True)[lanes].transpose(0, 2, 1)
     np.minimum(arrays[0, :, :, 0], FAR, out=arrays[0, :, :, 0])
@@ -81,12 +82,8 @@ def _solve_block(
     distances: Array,
     block: int,
 ) -> None:
-    costs, cotangents, results, d_costs = (
-        arrays[0, block],
-        arrays[1, block],
-        arrays[2, block],
-        arrays[3, block],
-    )
+    costs, cotangents = arrays[0, block], arrays[1, block]
+    results, d_costs = arrays[2, block], arrays[3, block]
     nodes, arcs, lanes, dtype = len(graph[0]) - 1, len(graph[1]), costs.shape[1:], costs.dtype
     state = nodes + 2 * len(costs) + 1
     per_arc = np.zeros((3, arcs, *lanes), dtype)

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
-from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out, project
+from ._noise import (
+    Distribution,
+    HessianSum,
+    Noise,
+    by_problem,
+    displacement,
+    leave_one_out,
+    outer_sum,
+    project,
+)
 from ._perturbation import (
     Solver,
     check_solution,
@@ -88,15 +97,15 @@ class FenchelYoungLoss(nn.Module):
             return None
         costs, dtype = promote("costs", costs)
         losses, epsilon, gradients = self._sample(costs, true_solution)
-        movable, mean = costs.isfinite().reshape(epsilon.shape[1:]), gradients.mean(0)
 
         def hessian(weights: Tensor) -> Tensor:
+            movable = costs.isfinite().reshape(epsilon.shape[1:])
             scale = movable * (weights.unsqueeze(1) / (-2 * len(epsilon) * self._noise.sigma))
             scores = self._noise.score(epsilon) * scale
-            half = leave_one_out(gradients).mul(movable).flatten(0, 1).T @ scores.flatten(0, 1)
+            half = outer_sum(leave_one_out(gradients), scores)
             return half + half.T
 
-        return losses.to(dtype), (mean * movable).view(costs.shape), hessian
+        return losses.to(dtype), gradients.mean(0).view(costs.shape), hessian
 
     def _sample(self, costs: Tensor, true_solution: Tensor) -> _Samples:
         check_target("true_solution", true_solution, costs.shape)

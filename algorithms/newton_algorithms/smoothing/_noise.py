@@ -69,6 +69,12 @@ def project(samples: Tensor, rows: Tensor) -> Tensor:
     return (samples * rows).sum(-1)
 
 
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """Σ left[s, n] right[s, n]ᵀ. Autocast leaves a product in place alone."""
+    size = left.shape[-1]
+    return left.new_zeros(size, size).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+
 def displacement(y: Tensor) -> Tensor:
     """Zero, with the derivative of `y`. An infinite entry, which noise cannot move, has none."""
     finite = y.nan_to_num(posinf=0.0, neginf=0.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_choice, check_count, promote
-from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out
+from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out, outer_sum
 from ._perturbation import Solver, check_solver, problem_dims, solve_samples
 
 VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
@@ -115,10 +115,11 @@ class Smoothed:
         def hessian(weights: Tensor) -> Tensor:
             left, scale = terms, weights.unsqueeze(1) / sigma
             if factors is not None:
-                overlaps = torch.einsum("snk,tnk->nst", factors, factors) / (len(epsilon) ** 2 * sigma)
-                left = left + torch.einsum("nst,tnm->snm", overlaps, score)
+                count, rows, left = len(epsilon), factors.transpose(0, 1), terms.transpose(0, 1).clone()
+                overlaps = rows.new_zeros(len(rows), count, count).baddbmm_(rows, rows.mT)
+                left = left.baddbmm_(overlaps / (count**2 * sigma), score.transpose(0, 1)).transpose(0, 1)
             diagonal = ((deltas * self._noise.score_slope(epsilon)).sum(0) * movable * scale).sum(0)
-            return (left * scale).flatten(0, 1).T @ score.flatten(0, 1) - diagonal.diag()
+            return outer_sum(left * scale, score) - diagonal.diag()
 
         return terms.sum(0).view(y.shape), hessian
 

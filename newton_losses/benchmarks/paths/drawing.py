@@ -25,7 +25,7 @@ def draw_maps(path: Path, title: str, maps: Split, model: nn.Module) -> None:
     optimal = is_optimal(predicted, maps.costs[chosen])
     side = tiles.shape[1]
     extent = (-0.5, side - 0.5, side - 0.5, -0.5)
-    with figure(path, title, 3, len(chosen), panel=(2.9, 2.6)) as axes:
+    with figure(path, title, 3, len(chosen), panel=(3.2, 2.6)) as axes:
         for index, (top, middle, bottom) in enumerate(axes.T):
             top.imshow(as_images(tiles)[index].numpy(), extent=extent)
             top.set_title("optimal" if optimal[index] else "not optimal")

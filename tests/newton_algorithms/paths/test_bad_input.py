@@ -65,6 +65,7 @@ def test_bad_problem(solver, costs, graph, error, message):
         (lambda: TRIANGLE.route(torch.tensor([1.0, 0, 0])), "not one path"),
         (lambda: soft_shortest_path(torch.ones(9, 9), steps=7), "at least 8 moves"),
         (lambda: soft_shortest_path(torch.ones(2, 2), steps=0), "steps"),
+        (lambda: soft_shortest_path(torch.ones(2, 2), steps=10**9), "limit"),
         (lambda: soft_shortest_path(torch.ones(2, 2), temperature=0), "temperature"),
         (lambda: soft_shortest_path(torch.ones(2, 2), loop="until"), "loop"),
     ],

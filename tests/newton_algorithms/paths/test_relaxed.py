@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from newton_algorithms import Graph, Grid, shortest_path, soft_shortest_path
@@ -158,6 +159,12 @@ def test_the_route_of_other_devices(monkeypatch):
     monkeypatch.setattr(_fused, "derivatives", _definition.derivatives)
     assert_close(soft_shortest_path(costs, steps=4), expected)
     assert torch.autograd.gradgradcheck(partial(soft_shortest_path, steps=4), costs, fast_mode=True)
+
+
+@pytest.mark.parametrize("solver", [shortest_path, soft_shortest_path])
+def test_a_graph_on_the_host_serves_costs_on_a_gpu(solver):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert solver(torch.empty(2, 15, device="cuda"), UNDIRECTED).is_cuda
 
 
 def test_stays_on_the_input_device():

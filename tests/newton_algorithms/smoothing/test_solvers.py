@@ -72,6 +72,17 @@ def test_fused_derivatives_equal_autograd_even_with_walls(method, noise):
     assert_close(blocks.view(4, 16, 4, 16).sum((0, 2)), hessian(weights))
 
 
+@pytest.mark.parametrize("method", TWICE)
+def test_autocast_rounds_nothing(method):
+    loss, (costs, truth), results = losses(shortest_path)[method], problem(), []
+    for enabled in (False, True):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", enabled=enabled):
+            values, gradients, hessian = loss.derivatives(costs.detach().float(), truth.float())
+            results.append((values, gradients, hessian(torch.ones(4))))
+    assert_close(*results, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("solver", [shortest_path, assignment])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_works_under_the_wrapper(method, solver):
