@@ -46,6 +46,6 @@ class NaiveRankingLoss(nn.Module):
             matrix = network(scores)[1].mT
         else:
             matrix = (_logits(self.method, scores) / self.temperature).softmax(-1)
-        truth = nn.functional.one_hot(labels.argsort(dim=-1, stable=True), n).to(matrix.dtype)
+        truth = torch.eye(n, dtype=matrix.dtype, device=matrix.device)[labels.argsort(dim=-1, stable=True)]
         # Rounding can leave an entry just above 1, which torch refuses.
         return nn.functional.binary_cross_entropy(matrix.clamp(0, 1), truth, reduction=self.reduction)
