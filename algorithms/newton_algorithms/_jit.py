@@ -69,10 +69,12 @@ def _launch_threads() -> bool:
     global _threads_usable
     if _threads_usable is None:
         with _launch_lock:
-            torch_threads = torch.get_num_threads()
             start_method = multiprocessing.get_start_method(allow_none=True)
-            numba.get_num_threads()
-            torch.set_num_threads(torch_threads)
+            # Launching resets the caller's OpenMP thread count, which is torch's too. Setting that back would
+            # break MKL's batched LU, so a thread that does nothing else makes the call.
+            launcher = threading.Thread(target=numba.get_num_threads)
+            launcher.start()
+            launcher.join()
             multiprocessing.set_start_method(start_method, force=True)
             _threads_usable = numba.threading_layer() != "workqueue"  # it aborts on concurrent callers
     return _threads_usable

@@ -26,6 +26,6 @@ def speed(
 
     from ..speed.report import report
 
-    if threads is not None:
+    if threads is not None and threads != torch.get_num_threads():
         torch.set_num_threads(threads)
     report([str(area) for area in areas or Area], wide, match, out)
