@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._symmetric import promoted, slack, square, symmetrised
+
 # Up to this condition number a float64 Cholesky factor keeps at least nine digits of the answer.
 _CHOLESKY_CONDITION = 1e6
 
@@ -27,17 +29,19 @@ def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
     """
     if not 0 <= damping < math.inf:
         raise ValueError(f"damping must be finite and non-negative; got {damping!r}")
-    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
-        raise ValueError(f"A must be square, (..., m, m); got shape {tuple(A.shape)}")
+    (A, dtype), (b, b_dtype) = square(A), promoted(b, "b")
     is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
     columns = b.unsqueeze(-1) if is_vector else b
     if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:
         raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
+    checkable = not A.is_meta and not torch.compiler.is_compiling()
+    if checkable:
+        symmetrised(A.detach(), slack(dtype))
     wide = A.double()
     factor, failures = _damped_cholesky((wide + wide.mT) / 2, damping)
-    if not A.is_meta and not torch.compiler.is_compiling() and failures.any():
+    if checkable and failures.any():
         raise ValueError(f"A + {damping}·I is not positive definite; raise the damping")
-    x = torch.cholesky_solve(columns.double(), factor).to(torch.result_type(A.new_empty(1) * 1.0, b))
+    x = torch.cholesky_solve(columns.double(), factor).to(torch.promote_types(dtype, b_dtype))
     return x.squeeze(-1) if is_vector else x
 
 
