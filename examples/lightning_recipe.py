@@ -45,6 +45,8 @@ def make_loader() -> DataLoader:
 
 
 if __name__ == "__main__":
-    trainer = lightning.Trainer(max_epochs=5, precision="bf16-mixed", logger=False, enable_checkpointing=False)
+    trainer = lightning.Trainer(
+        max_epochs=5, precision="bf16-mixed", logger=False, enable_checkpointing=False
+    )
     trainer.fit(Ranker(), make_loader())
     print({name: round(value.item(), 4) for name, value in trainer.callback_metrics.items()})

@@ -119,7 +119,8 @@ class AutogradHessian:
             if (self._backward((probe * moved.unsqueeze(1)).unsqueeze(0))[0, ~moved].abs() > 0).any():
                 raise ValueError(
                     "the loss couples samples, as contrastive losses and batch statistics do, so it has no "
-                    'Hessian per sample. Use curvature="fisher", or batch_dims=0 to treat the batch as one sample.'
+                    'Hessian per sample. Use curvature="fisher", or batch_dims=0 to make the batch one '
+                    "sample."
                 )
 
     def _backward(self, tangents: Tensor) -> Tensor:

@@ -96,5 +96,10 @@ class Run:
         ]
 
     @property
+    def metric(self) -> str:
+        """The name of the metric that decides."""
+        return next(iter(self.test))
+
+    @property
     def label(self) -> str:
         return Training(**self.training).label

@@ -7,6 +7,7 @@ import typer
 from .path import path
 from .sort import sort
 from .speed import speed
+from .study import study
 
 app = typer.Typer(
     help="Benchmarks of Newton losses on differentiable sorting and shortest paths.",
@@ -14,7 +15,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (sort, path, speed):
+for command in (sort, path, study, speed):
     app.command()(command)
 
 

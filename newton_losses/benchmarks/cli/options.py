@@ -1,6 +1,8 @@
 """The options that the training commands share."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -25,13 +27,25 @@ def positive(value: float | None) -> float | None:
     return value
 
 
+def parse_damping(text: str) -> float | str:
+    if text == "auto":
+        return text
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise typer.BadParameter(
+        f"must be auto or a number that is not negative; got {text}", param_hint="--damping"
+    )
+
+
 def _check_damping(text: str) -> str:
-    try:
-        if text == "auto" or 0 <= float(text) < math.inf:
-            return text
-    except ValueError:
-        pass
-    raise typer.BadParameter(f"must be auto or a number that is not negative; got {text}")
+    parse_damping(text)
+    return text
+
+
+def curvature_names(curvatures: Iterable[str]) -> list[str]:
+    """As the library spells them, each once."""
+    return list(dict.fromkeys(str(name).replace("-", "_") for name in curvatures))
 
 
 def _check_device(name: str) -> str:
@@ -47,6 +61,10 @@ Curvatures = Annotated[
     typer.Option("--curvature", help="Repeat it to compare several.", show_default="a comparison"),
 ]
 Damping = Annotated[str, typer.Option(help="auto, or the paper's λ.", callback=_check_damping)]
+DigitsSource = Annotated[
+    str | None,
+    typer.Option(help="A folder of MNIST's files, or mnist to download them.", show_default="bundled digits"),
+]
 Steps = Annotated[int, typer.Option(help="Adam steps.", min=1)]
 LearningRate = Annotated[float, typer.Option(help="Adam's learning rate.", callback=positive)]
 Batch = Annotated[int, typer.Option(help="Samples in a step, over all processes.", min=1)]
@@ -62,6 +80,5 @@ def trainings(
     default: tuple[str, ...] = ("none", "fisher", "hessian"),
 ) -> list[Training]:
     """`base` under each curvature that was asked for, or else under each of `default`."""
-    names = dict.fromkeys(str(name).replace("-", "_") for name in curvatures or default)
-    value = damping if damping == "auto" else float(damping)
+    names, value = curvature_names(curvatures or default), parse_damping(damping)
     return [replace(base, curvature=name, damping="auto" if name == "none" else value) for name in names]

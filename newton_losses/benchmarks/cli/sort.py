@@ -21,12 +21,7 @@ def sort(
     ] = "stable",
     curvature: options.Curvatures = None,
     damping: options.Damping = "auto",
-    data: Annotated[
-        str | None,
-        typer.Option(
-            help="A folder of MNIST's files, or mnist to download them.", show_default="bundled digits"
-        ),
-    ] = None,
+    data: options.DigitsSource = None,
     model: Annotated[Literal["small", "cnn"], typer.Option(help="cnn is the published network.")] = "small",
     steps: options.Steps = 2000,
     batch: options.Batch = 50,

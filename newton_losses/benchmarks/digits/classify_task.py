@@ -13,7 +13,9 @@ from .models import resized_for
 class ClassifyTask:
     def __init__(self, *, data: str | None = None, batch: int = 100) -> None:
         digits = load_digits(data)
-        self._splits = {name: (resized_for("small", x).flatten(1), y) for name, (x, y) in digits.splits.items()}
+        self._splits = {
+            name: (resized_for("small", x).flatten(1), y) for name, (x, y) in digits.splits.items()
+        }
         self._batch = batch
         self.title = f"Classifying {digits.name}"
         self.settings = {"name": "classify", "data": digits.name, "checksum": digits.checksum, "batch": batch}

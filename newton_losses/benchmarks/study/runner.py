@@ -24,7 +24,7 @@ class Outcome:
 
 
 def validation_score(run: Run) -> float:
-    return max((point[next(iter(run.test))] for point in run.history), default=float("-inf"))
+    return max((point[run.metric] for point in run.history), default=float("-inf"))
 
 
 def run_study(
