@@ -82,11 +82,14 @@ def _solve_rows(
         while v != uint64(source):
             if is_grid or is_open[v]:
                 is_open[v] = 0
-                # Listing the open neighbours first replaces a mispredicted branch per arc by one per node.
+                # Listing the useful arcs first replaces a mispredicted branch per arc by one per node.
                 count, arc = uint64(0), uint64(starts[v])
                 while arc < starts[v + one]:
                     candidates[count] = arc
-                    count += is_open[tails[arc]]
+                    if is_grid:
+                        count += is_open[tails[arc]]
+                    else:
+                        count += uint64(distance[v] + costs[row, paid[arc]] < distance[tails[arc]])
                     arc += one
                 while count:
                     count -= one
