@@ -95,7 +95,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 
 def test_torchrun_matches_one_process(tmp_path):
-    command = "newton_losses sort --loss=naive --steps=6 --batch=7 --n=3 --damping=1"
+    command = "newton_losses sort --loss=naive --steps=2 --batch=7 --n=3 --damping=1"
     torchrun = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m --"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     losses = []
@@ -105,5 +105,5 @@ def test_torchrun_matches_one_process(tmp_path):
         )
         runs = load_runs(tmp_path / name / "results.json")
         losses.append([point["loss"] for run in runs for point in run.history])
-    assert len(losses[1]) == 18
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert len(losses[1]) == 6
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)  # Adam magnifies rounding at every step
