@@ -4,24 +4,28 @@ import torch
 from torch import Tensor
 
 from .._damping import spike_bound
-from .._scalars import TINY, maximum, minimum
+from .._scalars import Scalar, maximum, minimum
 from ..linalg._solve import solve_gram
 from ._problem import Problem, Solution
 
 # Past this batch size the spike bound grows with the batch, or ordinary rows would add up to a spike.
 _LARGE_BATCH = 100
+# A batch below this share of the bound passes unchanged.
+_CALM = 0.1
 
 
 def fisher(problem: Problem) -> Solution:
-    count, rows = sum(problem.counts), _with_other_processes(problem)
+    own, count, rows = problem.gradients, sum(problem.counts), _with_other_processes(problem)
+    ridge: Scalar
     if problem.damping is None:
         bound = spike_bound(problem.state) * max(1.0, count / _LARGE_BATCH)
-        # A batch well inside the bound is damped further still, so that rare events keep their weight.
-        ridge = bound * maximum(1.0, minimum(bound / (problem.total + TINY), 1e6))
-        factor = ridge
+        # λ grows without limit as the batch falls below the bound, so that rare events keep their weight.
+        alarm = minimum(1.0, (problem.total / bound - _CALM) / (1 - _CALM))
+        factor = ridge = bound / maximum(alarm, 1e-12)
+        calm = (alarm <= 0) is True
     else:
-        ridge, factor = problem.damping * count, float(count)
-    directions = solve_gram(rows, ridge, problem.total)[: len(problem.gradients)].mul_(factor)
+        ridge, factor, calm = problem.damping * count, float(count), False
+    directions = own if calm else solve_gram(rows, ridge, problem.total)[: len(own)].mul_(factor)
 
     def eigenvalues() -> Tensor:
         values = torch.linalg.svdvals(rows).square() / count

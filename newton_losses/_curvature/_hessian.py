@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._damping import noise_damping, spike_bound, trusted_share
 from .._scalars import TINY, Scalar, read
-from ._mean_hessian import mean_hessian
+from ._mean_hessian import MeanHessian
 from ._problem import Problem, Solution
 
 # Eigenvalues below this share of the typical one are rounding error in a direction with no curvature.
@@ -24,7 +24,7 @@ def hessian(problem: Problem) -> Solution:
         rounding = 0 if damping else size**0.5 * problem.epsilon * shifted.abs().amax(-1, keepdim=True)
         return torch.where(shifted.abs() > rounding, 1 / shifted, 1.0)  # singular: keep the gradient
 
-    curvature = mean_hessian(problem, torch.ones_like(problem.squares))
+    curvature = MeanHessian(problem, torch.ones_like(problem.squares))
     directions, eigenvalues = curvature.apply(gains, problem.gradients)
     return Solution(directions, damping, lambda: eigenvalues, problem.state)
 
@@ -36,16 +36,17 @@ def _automatic(problem: Problem) -> Solution:
     else:
         weights = bound / problem.squares.clamp(min=bound)
         gradients = gradients * weights.unsqueeze(1)
-    curvature = mean_hessian(problem, weights)
+    curvature = MeanHessian(problem, weights)
 
-    sketch = curvature.sketch
+    sketch = curvature.sketch()
     norm = read(torch.linalg.vector_norm(sketch))
     relative_damping, state = noise_damping(problem.state, sketch.flatten() / (norm + TINY))
     # Outputs with no curvature, such as padding, must not dilute the typical eigenvalue.
     typical = norm / (read(sketch.any(0).sum(dtype=torch.float64)) + TINY) ** 0.5
     damping = relative_damping * typical
 
-    directions, eigenvalues = curvature.apply(_unit_gains(problem, typical, damping), gradients)
+    gains = _unit_gains(problem, typical, damping)
+    directions, eigenvalues = curvature.apply(gains, gradients, well_damped=(relative_damping >= 1) is True)
     correction = read(problem.group.sum(torch.dist(directions, gradients).square()))
     share, state = trusted_share(state, correction / sum(problem.counts))
     if (share < 1) is not False:

@@ -233,6 +233,20 @@ def test_the_matrix_free_hessian_solves_the_same_system(damping, indefinite, mon
         assert ((d * gradient(lambda y: loss(y, q).sum(), y)).sum(1) > 0).all()
 
 
+@pytest.mark.parametrize("size", [5, 80, 400])
+@pytest.mark.parametrize("scale", [1e-12, 1.0])
+def test_the_first_automatic_step_equals_its_formula_on_every_route(size, scale):
+    y, q = torch.randn(2, 3, size)
+    hessian = torch.func.vmap(torch.func.jacrev(torch.func.grad(wavy)))(y, q).mean(0)
+    typical = hessian.norm().item() / size**0.5
+    damping = 30.0001 * typical
+    expected = (typical + damping) * dense_directions(wavy, y, q, "hessian", damping)
+    found = gradient(NewtonLoss(lambda y: scale * wavy(y, q), "hessian", reduction="sum"), y) / scale
+    assert np.linalg.norm(found.numpy() - expected) < (1e-5 if size < 400 else 1e-3) * np.linalg.norm(
+        expected
+    )
+
+
 @pytest.mark.parametrize("curvature", CURVATURES)
 @pytest.mark.parametrize("damping", ["auto", 0.1])
 def test_outputs_too_large_for_a_square_matrix(curvature, damping):
