@@ -1,5 +1,35 @@
 """Differentiable sorting, shortest paths, and gradients for any solver."""
 
-from .paths import *  # noqa: F403
-from .smoothing import *  # noqa: F403
-from .sorting import *  # noqa: F403
+from .paths import Graph, Grid, shortest_path, soft_shortest_path
+from .smoothing import FenchelYoungLoss, SmoothedSquaredError, blackbox, imle, numpy_solver, smoothed
+from .sorting import (
+    NDCGLoss,
+    RankingLoss,
+    SpearmanLoss,
+    TopKLoss,
+    soft_permutation,
+    soft_rank,
+    soft_sort,
+    soft_topk,
+)
+
+__all__ = [
+    "FenchelYoungLoss",
+    "Graph",
+    "Grid",
+    "NDCGLoss",
+    "RankingLoss",
+    "SmoothedSquaredError",
+    "SpearmanLoss",
+    "TopKLoss",
+    "blackbox",
+    "imle",
+    "numpy_solver",
+    "shortest_path",
+    "smoothed",
+    "soft_permutation",
+    "soft_rank",
+    "soft_shortest_path",
+    "soft_sort",
+    "soft_topk",
+]
