@@ -12,18 +12,21 @@ from torch.autograd import forward_ad
 Linearised = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 
-def is_concrete(x: Tensor) -> bool:
-    """Whether `x` holds numbers that can be read now, with nothing tracing or transforming the call."""
+def is_eager(x: Tensor) -> bool:
+    """Whether nothing but ordinary autograd traces or transforms this call."""
     return not (
         torch.compiler.is_compiling()
-        or type(x) not in (Tensor, torch.nn.Parameter)
-        or x.is_meta
         or torch._C._are_functorch_transforms_active()
         or _functorch.is_legacy_batchedtensor(x)
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
     )
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Whether `x` holds numbers that can be read now."""
+    plain = type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+    return is_eager(x) and plain and not torch._C._len_torch_dispatch_stack()
 
 
 def is_fusable(x: Tensor) -> bool:
@@ -42,7 +45,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         differentiable = torch.is_grad_enabled()
-        if not differentiable and is_fusable(cotangent):
+        if not differentiable and is_eager(cotangent):
             return ctx.pull_back(cotangent), None, None
         with torch.enable_grad():
             return (

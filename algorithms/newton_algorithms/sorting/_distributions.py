@@ -1,4 +1,4 @@
-"""The distribution functions F of a comparator, and log F, each with full precision in the lower tail."""
+"""The tail F(−v) = 1 − F(v) of each comparator's distribution, and its log, precise however small it is."""
 
 import math
 from collections.abc import Callable
@@ -13,41 +13,43 @@ LOG_ZERO = -1e30  # −inf would give NaN gradients
 
 
 class Distribution(NamedTuple):
-    cdf: Callable[[Tensor], Tensor]
-    log_cdf: Callable[[Tensor], Tensor] | None = None  # None: the tail is too heavy to underflow
+    tail: Callable[[Tensor], Tensor]
+    log_tail: Callable[[Tensor], Tensor] | None = None  # None: the tail is too heavy to underflow
 
 
 def _cauchy(v: Tensor) -> Tensor:
-    return torch.atan2(torch.tensor(1.0), -v) / math.pi
+    return torch.atan2(v.new_ones(()), v) / math.pi
 
 
 def _gaussian(v: Tensor) -> Tensor:
-    return torch.special.erfc(v * -(0.5**0.5)) / 2
+    return torch.special.erfc(v * 0.5**0.5) / 2
 
 
 def _log_gaussian(v: Tensor) -> Tensor:
     # Autograd through torch's own log_ndtr is far off in the tail.
-    below = v.clamp(-1e12, 0) * -(0.5**0.5)
-    tail = torch.log(torch.special.erfcx(below) / 2) - below * below
-    return torch.where(v < 0, tail, torch.log1p(-_gaussian(-v.clamp(min=0))))
+    far = v.clamp(0, 1e12) * 0.5**0.5
+    log_tail = torch.log(torch.special.erfcx(far) / 2) - far * far
+    return torch.where(v > 0, log_tail, torch.log1p(-_gaussian(-v.clamp(max=0))))
 
 
 def _reciprocal(v: Tensor) -> Tensor:
-    above = v.relu()
-    return (1 + above) / (2 + torch.add(-v, above, alpha=2))
+    tail = 1 / (2 + torch.where(v < 0, -v, v))  # abs would have no slope at a tie
+    return torch.where(v < 0, 1 - tail, tail)
 
 
 def _optimal(v: Tensor) -> Tensor:
     middle = v.clamp(-0.25, 0.25)
     tail = 0.0625 / v.abs().clamp(min=0.25)
-    return torch.where(v == middle, 0.5 + middle, torch.where(v < 0, tail, 1 - tail))
+    return torch.where(v == middle, 0.5 - middle, torch.where(v < 0, 1 - tail, tail))
 
+
+_LOGISTIC = Distribution(lambda v: torch.sigmoid(-v), lambda v: logsigmoid(-v))
 
 DISTRIBUTIONS = {
     "cauchy": Distribution(_cauchy),
-    "logistic": Distribution(torch.sigmoid, logsigmoid),
+    "logistic": _LOGISTIC,
     "gaussian": Distribution(_gaussian, _log_gaussian),
     "reciprocal": Distribution(_reciprocal),
     "optimal": Distribution(_optimal),
-    "logistic_phi": Distribution(torch.sigmoid, logsigmoid),  # the network rescales its gaps
+    "logistic_phi": _LOGISTIC,  # the network rescales its gaps
 }

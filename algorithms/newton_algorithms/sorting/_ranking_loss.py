@@ -50,10 +50,6 @@ class RankingLoss(ListLoss):
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         method, n = self._method(), scores.shape[1]
         check_memory(method, "loss", scores, fused=False)
-        if n == 1:  # a network without layers
-            return (
-                torch.where(scores.isinf() if mask is None else scores.isinf() | ~mask, 0, scores)[:, 0] * 0
-            )
         real = ~scores.isinf() if mask is None else mask & ~scores.isinf()
         count, positions = real.sum(1, keepdim=True), torch.arange(n, device=scores.device)
         order = real.argsort(dim=1, descending=True, stable=True)

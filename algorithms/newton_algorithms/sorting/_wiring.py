@@ -10,7 +10,7 @@ NETWORKS = ("odd_even", "bitonic")
 
 
 def _stages(n: int) -> int:
-    stages = 0
+    stages = 1
     while 2**stages < n:  # torch.compile cannot follow int.bit_length
         stages += 1
     return stages
@@ -20,36 +20,35 @@ def depth(network: str, n: int) -> int:
     return n if network == "odd_even" else _stages(n) * (_stages(n) + 1) // 2
 
 
-def partners(network: str, n: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each wire's partner in each layer, and the shortest list that uses this comparator, both (layers, n).
+def partners(network: str, wires: Tensor) -> tuple[Tensor, Tensor]:
+    """Each wire's partner in each layer, and the longest list that leaves them idle; both (layers, n).
 
-    Every comparator leaves its minimum on the lower wire, so a shorter list's network is the part of this
-    one that it uses. A wire that rests has a partner outside the list, or itself.
+    Every comparator puts its minimum on the lower wire, so a shorter list's network is the part of this one
+    that it uses. A wire that always rests has a partner past the end, or itself.
     """
-    wires = torch.arange(n, device=device)
     if network == "odd_even":
-        idle_below = wires[:, None]
-        partner = (((wires + idle_below) ^ 1) - idle_below).clamp(min=0)
+        too_short = wires.unsqueeze(1)
+        partner = (((wires + too_short) ^ 1) - too_short).relu_()
     else:
         # A stage mirrors each block onto itself, then halves it again and again.
         layers = [
-            (2**k >> step if step else 2 ** (k + 1) - 1, 2**k)
-            for k in range(_stages(n))
-            for step in range(k + 1)
+            (2 ** (stage - step) if step else 2 ** (stage + 1) - 1, 2**stage)
+            for stage in range(_stages(len(wires)))
+            for step in range(stage + 1)
         ]
-        flips, idle_below = torch.tensor(layers, dtype=torch.long, device=device).view(-1, 2).split(1, 1)
+        flips, too_short = torch.tensor(layers, device=wires.device).split(1, 1)
         partner = wires ^ flips
-    return partner, partner.maximum(wires).maximum(idle_below) + 1
+    return partner, partner.maximum(wires).maximum(too_short)
 
 
 @functools.lru_cache(maxsize=32)
 def comparator_table(network: str, n: int) -> np.ndarray:
-    """Each comparator's two wires, the shortest list that uses it, and the range of inputs that reach it."""
-    partner, needs = (table.numpy() for table in partners(network, n, torch.device("cpu")))
+    """Each comparator's two wires, the longest list that skips it, and the range of inputs that reach it."""
     wires = np.arange(n)
+    partner, too_short = (table.numpy() for table in partners(network, torch.from_numpy(wires)))
     first, stop = wires.copy(), wires + 1
-    rows = [np.empty((0, 5), np.uint32)]
-    for others, lengths in zip(partner, needs, strict=True):
+    rows = []
+    for others, lengths in zip(partner, too_short, strict=True):
         low = wires[(wires < others) & (others < n)]
         high = others[low]
         first[low] = first[high] = np.minimum(first[low], first[high])

@@ -19,7 +19,7 @@ _CAUCHY, _RECIPROCAL, _OPTIMAL = CODES["cauchy"], CODES["reciprocal"], CODES["op
 _GAUSSIAN, _LOGISTIC_PHI = CODES["gaussian"], CODES["logistic_phi"]
 
 # Columns of the wiring table, which has a row for each comparator.
-LOW, HIGH, NEEDS, FIRST, STOP = range(5)
+LOW, HIGH, TOO_SHORT, FIRST, STOP = range(5)
 
 
 class Tape(NamedTuple):
@@ -90,7 +90,7 @@ def compare(
             v, rate = gap * shrink * steepness, shrink * (1 - 0.25 * share) * steepness
             rate_bend = where(gap > 0, inverse * (0.3125 * share - 0.5) / (1 - 0.25 * share), 0)
         tail, density, curve = _tail(distribution, np.minimum(v, largest(zero)), one)
-        active, ordered = count >= wiring[c, NEEDS], b >= a
+        active, ordered = count > wiring[c, TOO_SHORT], b >= a
         head, sign = lift(1 - narrow(tail), one), where(ordered, zero + 1, -1)
         keep[c] = where(active, where(ordered, head, tail), one)
         swap[c] = where(active, where(ordered, tail, head), nothing)

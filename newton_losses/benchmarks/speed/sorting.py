@@ -1,0 +1,188 @@
+"""Sorting beside diffsort, torchsort, and the published formulas of NeuralSort and SoftSort in plain torch.
+
+Every case is a forward and a backward pass. Peers get their networks and targets ready made.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from diffsort import DiffSortNet
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy, one_hot
+
+import newton_algorithms as ours
+
+from ... import NewtonLoss
+from .timing import Case, Operation
+
+Function = Callable[[Tensor], Tensor]
+
+_TOP = 2
+
+
+@dataclass(frozen=True)
+class _Input:
+    n: int
+    batch: int = 100
+    dtype: torch.dtype = torch.float32
+    layout: str = (
+        ""  # "masked", "strided", or "in a model": the scores come from a layer that uses the threads
+    )
+
+    def __str__(self) -> str:
+        extras = [self.layout, "float64" if self.dtype == torch.float64 else ""]
+        return ", ".join([f"{self.batch} × {self.n}", *filter(None, extras)])
+
+    def draw(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        scores, labels = torch.randn(2, self.batch, self.n, dtype=self.dtype)
+        scores = scores.mT.contiguous().mT if self.layout == "strided" else scores.clone()
+        return scores, labels.argsort(), torch.rand(scores.shape) < 0.8 if self.layout == "masked" else None
+
+    def step(self, function: Function, scores: Tensor) -> Operation:
+        leaf = scores.detach().requires_grad_()
+        cotangent = torch.randn_like(function(leaf))
+        if self.layout != "in a model":
+            return lambda: torch.autograd.grad(function(leaf), leaf, cotangent)
+        features, layer = torch.randn(*scores.shape, 64), (torch.randn(64) / 8).requires_grad_()
+        return lambda: torch.autograd.grad(function(features @ layer), layer, cotangent)
+
+    def case(self, name: str, mine: Function, peer_name: str, peer: Function, target: float = 2) -> Case:
+        scores = self.draw()[0]
+        return Case(f"{name}, {self}", self.step(mine, scores), peer_name, self.step(peer, scores), target)
+
+
+def _peer_matrix(method: str, n: int, distribution: str = "cauchy") -> tuple[str, Function]:
+    if method in ("odd_even", "bitonic"):
+        network = DiffSortNet(method, n, distribution=distribution)
+        return "diffsort", lambda x: network(x)[1].mT
+    if method == "soft_sort":
+        return "torch formula", lambda x: ((x.sort()[0][:, :, None] - x[:, None]).abs() * -10).softmax(2)
+    slopes = torch.arange(1 - n, n, 2)[:, None]
+    return "torch formula", lambda x: (
+        (slopes * x[:, None] - (x[:, None] - x[:, :, None]).abs().sum(1, keepdim=True)) * 10
+    ).softmax(2)
+
+
+def _ranking(
+    method: str, shape: _Input, curvature: str | None = None, target: float = 2, distribution: str = "cauchy"
+) -> Case:
+    """Our loss, or the whole Newton step on it, against the peer's plain step."""
+    _, labels, mask = shape.draw()
+    peer_name, matrix = _peer_matrix(method, shape.n, distribution)
+    truth = one_hot(labels.argsort(), shape.n).to(shape.dtype)
+    truth = truth.mT.contiguous().mT if peer_name == "diffsort" else truth
+    bounded = matrix if distribution == "cauchy" else lambda x: matrix(x).clamp(max=1)
+    loss: torch.nn.Module = ours.RankingLoss(method, distribution=distribution)
+    name = f"RankingLoss {method}" + ("" if distribution == "cauchy" else f" {distribution}")
+    if curvature is not None:
+        loss, name = NewtonLoss(loss, curvature), f"{name}, {curvature} step"
+        peer_name += " (plain)"
+    return shape.case(
+        name,
+        lambda x: loss(x, labels, mask),
+        peer_name,
+        lambda x: binary_cross_entropy(bounded(x), truth),
+        target,
+    )
+
+
+def _operators(method: str, shape: _Input) -> Iterator[Case]:
+    mask, ranks = shape.draw()[2], torch.arange(1, shape.n + 1, dtype=shape.dtype)
+    peer_name, matrix = _peer_matrix(method, shape.n)
+    pairs: dict[str, tuple[Callable[..., Tensor], Function]] = {
+        "soft_permutation": (ours.soft_permutation, matrix),
+        "soft_sort": (ours.soft_sort, lambda x: (matrix(x) * x[:, None]).sum(2)),
+        "soft_rank": (ours.soft_rank, lambda x: ranks @ matrix(x)),
+        "soft_topk": (partial(ours.soft_topk, k=_TOP), lambda x: matrix(x)[:, -_TOP:].sum(1)),
+    }
+    if peer_name == "diffsort":  # its own sorted values spare it the matrix's backward pass
+        network = DiffSortNet(method, shape.n)
+        pairs["soft_sort"] = (ours.soft_sort, lambda x: network(x)[0])
+    for name, (mine, peer) in pairs.items():
+        yield shape.case(f"{name} {method}", partial(mine, method=method, mask=mask), peer_name, peer)
+
+
+def _projection(operator: str, shape: _Input) -> Iterator[Case]:
+    if find_spec("torchsort") is not None:
+        import torchsort
+
+        strength = 2 / shape.n
+        mine = partial(getattr(ours, operator), method="projection", temperature=strength)
+        peer = partial(getattr(torchsort, operator), regularization_strength=strength)
+        yield shape.case(f"{operator} projection", mine, "torchsort", peer)
+
+
+def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
+    """Each beside the same loss on a peer's operator, under the same curvature."""
+    n, labels = shape.n, shape.draw()[1]
+    grades, classes, truth = labels % 4, labels[:, 0], labels + 1.0
+    discounts = 1 / torch.log2(torch.arange(n + 1.0, 1, -1))
+    gains = 2.0**grades - 1
+    gains /= (gains.sort()[0] @ discounts)[:, None]
+    network, softmax = _peer_matrix("bitonic", n), _peer_matrix("neural_sort", n)
+    rows: list[tuple[torch.nn.Module, Tensor, str, Function]] = [
+        (
+            ours.TopKLoss(_TOP),
+            classes,
+            network[0],
+            lambda x: -network[1](x)[:, -_TOP:].sum(1).gather(1, classes[:, None]).log().mean(),
+        ),
+        (
+            ours.NDCGLoss(),
+            grades,
+            softmax[0],
+            lambda x: 1 - (discounts @ softmax[1](x) * gains).sum(1).mean(),
+        ),
+    ]
+    if find_spec("torchsort") is not None and curvature != "hessian":  # it has no second derivative
+        from torchsort import soft_rank
+
+        def spearman(x: Tensor) -> Tensor:
+            return (soft_rank(x, regularization_strength=2 / n) - truth).square().mean() * (6 / (n * n - 1))
+
+        rows.append((ours.SpearmanLoss(), labels, "torchsort", spearman))
+    for loss, targets, peer_name, peer in rows:
+        name = type(loss).__name__ + ("" if curvature is None else f", {curvature} step")
+        if curvature is not None:
+            loss, peer = NewtonLoss(loss, curvature), NewtonLoss(peer, curvature)
+        yield shape.case(name, partial(loss, labels=targets), peer_name, peer)
+
+
+def _named() -> Iterator[Case]:
+    for n, plain, hessian in ((5, 10, 4), (10, 20, 4), (32, 20, 1)):
+        yield _ranking("odd_even", _Input(n), target=plain)
+        yield _ranking("odd_even", _Input(n), "hessian", target=hessian)
+    for method in ("bitonic", "neural_sort", "soft_sort"):
+        yield _ranking(method, _Input(16))
+    for n in (100, 1000, 10_000):
+        yield from _projection("soft_rank", _Input(n))
+        yield from _projection("soft_sort", _Input(n))
+
+
+def _sweep() -> Iterator[Case]:
+    odd = [_Input(12, layout=layout) for layout in ("masked", "strided", "in a model")]
+    small = [_Input(3, 1), _Input(7, 4096), _Input(20, dtype=torch.float64), *odd]
+    for method, long in (("odd_even", 96), ("bitonic", 256), ("neural_sort", 1024), ("soft_sort", 1024)):
+        for shape in [*small[: None if method in ("odd_even", "neural_sort") else 2], _Input(long, 1)]:
+            yield _ranking(method, shape)
+    for distribution in ("logistic", "gaussian", "reciprocal", "optimal", "logistic_phi"):
+        yield _ranking("odd_even", _Input(14), distribution=distribution)
+    for shape in (_Input(3, 1), _Input(7, 4096), odd[0]):
+        for curvature in ("fisher", "sample_fisher", "hessian"):
+            yield _ranking("odd_even", shape, curvature)
+    for method, long in (("odd_even", 96), ("neural_sort", 1024)):
+        for shape in (_Input(3, 1), _Input(7, 4096), _Input(40), odd[0], _Input(long, 1)):
+            yield from _operators(method, shape)
+    for shape in (_Input(3, 1), _Input(7, 4096), _Input(1024, 1), _Input(300, dtype=torch.float64), odd[1]):
+        yield from _projection("soft_rank", shape)
+    for shape in (_Input(4, 1), _Input(8, 4096), _Input(64)):
+        yield from _metric_losses(shape, None)
+    for curvature in ("fisher", "sample_fisher", "hessian"):
+        yield from _metric_losses(_Input(16), curvature)
+
+
+def cases(wide: bool) -> Iterator[Case]:
+    return _sweep() if wide else _named()
