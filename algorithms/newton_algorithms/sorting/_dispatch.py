@@ -48,11 +48,10 @@ class _Fused(torch.autograd.Function):
         if not differentiable and is_eager(cotangent):
             return ctx.pull_back(cotangent), None, None
         with torch.enable_grad():
-            return (
-                torch.autograd.grad(ctx.definition(x), x, cotangent, create_graph=differentiable)[0],
-                None,
-                None,
-            )
+            (gradient,) = torch.autograd.grad(ctx.definition(x), x, cotangent, create_graph=differentiable)
+        if differentiable:  # where the definition is piecewise linear, the derivative is zero, not unknown
+            gradient = gradient + x.nan_to_num() * 0
+        return gradient, None, None
 
 
 def fused(

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._dispatch import fused, is_fusable
 from ._distributions import LOG_ZERO
-from ._kernels.launch import operate
+from ._launch import operate
 from ._memory import check_memory
 from ._methods import Method, Temperature, stretch
 from ._projection import Projection
@@ -19,6 +20,14 @@ Weigh = Callable[[Tensor, Tensor | int], Tensor]
 
 # By default, projection blends scores that lie within about this distance, at any length of list.
 _PROJECTION_REACH = 2.0
+
+
+def _ranks(ranks: Tensor, length: Tensor | int) -> Tensor:
+    return ranks
+
+
+def _among_top(k: int) -> Weigh:
+    return lambda ranks, length: ranks > length - k
 
 
 def check_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
@@ -49,7 +58,7 @@ class Lists:
         self.original = self.x = x
         self.count: Tensor | None = None
         n = x.shape[1]
-        if self.fusable and mask is None and math.isfinite(x.detach().sum()):
+        if self.fusable and mask is None and np.isfinite(x.numpy(force=True)).all():
             return
         kinds = (x == -math.inf) + 2 * (x == math.inf)
         kinds = kinds if mask is None else torch.where(mask, kinds, 3)
@@ -94,7 +103,7 @@ class Lists:
     def _weights(self, weigh: Weigh) -> Tensor:
         n, dtype = self.x.shape[1], self.x.dtype
         if self.count is None:
-            return weigh(torch.arange(1, n + 1, dtype=dtype).unsqueeze(0), n).to(dtype)
+            return weigh(torch.arange(1, n + 1, dtype=dtype), n).to(dtype)
         return torch.where(self.real, weigh((self.ranks + 1).to(dtype), self.length), 0).to(dtype)
 
     def _by_item(self, soft: Tensor, hard: Tensor) -> Tensor:
@@ -110,16 +119,16 @@ class Lists:
         return self._by_item(self._run("spread", *self._stretched(), weights), weights)
 
     def rank(self) -> Tensor:
-        weights = self._weights(lambda ranks, _: ranks)
+        weights = self._weights(_ranks)
         stretched = self._stretched(self.x.shape[1] if self.count is None else self.count)
         return self._by_item(self._run("spread", *stretched, weights), weights)
 
     def top(self, k: int) -> Tensor:
-        return self.spread(lambda ranks, length: ranks > length - k)
+        return self.spread(_among_top(k))
 
     def log_top(self, k: int) -> Tensor:
-        """The log of `top`, without underflow."""
-        weights, (x, method) = self._weights(lambda ranks, length: ranks > length - k), self._stretched()
+        """The log of each item's mass on the top k ranks, without underflow."""
+        weights, (x, method) = self._weights(_among_top(k)), self._stretched()
         if isinstance(method, Softmax):  # k rows are all it takes
             logs = method.log_top(x, self._counts(), weights.expand_as(x), k)
         else:

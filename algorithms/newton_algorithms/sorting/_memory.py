@@ -1,5 +1,6 @@
 """Refuses a request that cannot fit in memory, before anything is allocated."""
 
+import functools
 import os
 
 import torch
@@ -10,9 +11,10 @@ from ._kernels.lanes import WIDTH
 from ._methods import Method
 from ._wiring import NETWORKS, depth
 
-_ALWAYS_FITS = 2**29
+_ALWAYS_FITS = 2**16  # entries of the matrices P
 
 
+@functools.cache
 def _capacity(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
@@ -35,10 +37,12 @@ def _numbers(name: str, operation: str, batch: int, n: int, fused: bool) -> int:
 
 
 def check_memory(method: Method, operation: str, x: Tensor, *, fused: bool) -> None:
+    if x.numel() * x.shape[-1] < _ALWAYS_FITS or not is_concrete(x):
+        return
     n = x.shape[-1]
     batch = x.numel() // n
     needed = _numbers(method.name, operation, batch, n, fused) * x.element_size()
-    if not is_concrete(x) or needed < _ALWAYS_FITS or needed < (capacity := _capacity(x.device)):
+    if needed < (capacity := _capacity(x.device)):
         return
     fitting = [
         f"method={name!r}"

@@ -4,7 +4,7 @@ A method works on lists x (B, n) whose first `count` (B, 1) entries are real and
 are zero, and what it returns for them is ignored. Where they apply, it offers
 
 - `matrix`: P, as (B, rank, item), and `sort`: Px;
-- `spread`: each item's share wᵀP of rising weights w (B, rank);
+- `spread`: each item's mean, over its soft ranks, of rising weights (B, rank);
 - `log_mass`: the log of each rank's mass on each group of items, as (B, group, rank).
 """
 

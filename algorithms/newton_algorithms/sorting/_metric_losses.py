@@ -17,9 +17,10 @@ def _masked(x: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
 
 
 class TopKLoss(ListLoss):
-    """Top-k classification: −log of the true class's `soft_topk` membership, averaged over the true classes.
+    """Top-k classification: −log of the true class's mass on the top k ranks, averaged over the true classes.
 
-    The logarithm is exact however far down a true class is. A list without a true class has loss 0.
+    The mass is from `soft_permutation`, capped at 1, and its logarithm is exact however far down the class
+    is. A list without a true class has loss 0.
 
     Labels are either class indices, shaped like the scores without their last axis, or flags shaped like the
     scores, which are nonzero for each true class.

@@ -16,7 +16,7 @@ from ._wiring import partners
 
 
 def _mix(rows: Tensor, sources: Tensor, shares: Tensor, logs: bool) -> Tensor:
-    """Pass rows (B, m, n), or their logs, through layers whose `sources` and `shares` are (B, layers, 2, n)."""
+    """Pass rows (B, m, n), or their logs, through `sources` and `shares` (B, layers, 2, n)."""
     batch, m, n = rows.shape
     picks = sources.unsqueeze(2).expand(-1, -1, m, -1, -1).unbind(1)
 

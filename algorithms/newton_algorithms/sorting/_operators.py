@@ -113,8 +113,9 @@ def soft_rank(
 ) -> Tensor:
     """Each item's soft rank `(1, …, n) @ P`, shaped like `x`. Padding gets 0.
 
-    The options are those of `soft_permutation`. `"projection"` gives the nearest mix of the permutations of
-    (1, …, n) to x/τ, in O(n log n).
+    The options are those of `soft_permutation`. For NeuralSort and SoftSort each column of P is first scaled
+    to sum to 1, which keeps ranks in the scores' order. `"projection"` gives the nearest mix of the
+    permutations of (1, …, n) to x/τ, in O(n log n).
 
     Examples:
         >>> import torch
@@ -137,9 +138,9 @@ def soft_topk(
 ) -> Tensor:
     """Each item's membership of the `k` largest, shaped like `x`: the sum of P's rows for those ranks.
 
-    Memberships sum to `k`, or to the list's length if that is less. They lie in [0, 1], except that
-    NeuralSort and SoftSort can exceed 1. The options are those of `soft_permutation`; `descending` changes
-    nothing, since the largest items are the same in either order.
+    Memberships lie in [0, 1] and sum to `k`, or to the list's length if that is less. NeuralSort's and
+    SoftSort's columns are scaled as in `soft_rank`, so their sum is only near that. The options are those of
+    `soft_permutation`; `descending` changes nothing, since the largest items are the same in either order.
 
     Examples:
         >>> import torch

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._dispatch import Linearised, fused, is_fusable
 from ._distributions import LOG_ZERO
-from ._kernels.launch import LabelledLists, ranking_loss
+from ._launch import LabelledLists, ranking_loss
 from ._list_loss import ListLoss
 from ._memory import check_memory
 from ._methods import Temperature, require_matrix, stretch

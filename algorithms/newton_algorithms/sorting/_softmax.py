@@ -43,12 +43,14 @@ class Softmax(NamedTuple):
         return (log_p.exp() * x.gather(1, order).unsqueeze(1)).sum(2)
 
     def spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
+        """P's columns do not sum to 1. Unless they are scaled to, a higher score can get a lower rank."""
         log_p, order = self._log_rows(x, count)
-        weights = weights * (torch.arange(x.shape[1], device=x.device) < count)
-        return x.scatter(1, order, (log_p.exp() * weights.unsqueeze(2)).sum(1))
+        real = torch.arange(x.shape[1], device=x.device) < count
+        columns = torch.where(real.unsqueeze(2), log_p, LOG_ZERO).softmax(1)
+        return x.scatter(1, order, (columns * weights.unsqueeze(2)).sum(1))
 
     def log_top(self, x: Tensor, count: Tensor, weights: Tensor, k: int) -> Tensor:
-        """The log of `spread`, for weights that are zero below the last k ranks."""
+        """The log of wᵀP, for weights that are zero below the last k ranks."""
         ranks = count - 1 - torch.arange(min(k, x.shape[1]), device=x.device)
         log_p, order = self._log_rows(x, count, ranks.clamp(min=0))
         log_weights = (weights.gather(1, ranks.clamp(min=0)) * (ranks >= 0)).log().clamp(min=LOG_ZERO)

@@ -92,11 +92,16 @@ def _ranking(
 def _operators(method: str, shape: _Input) -> Iterator[Case]:
     mask, ranks = shape.draw()[2], torch.arange(1, shape.n + 1, dtype=shape.dtype)
     peer_name, matrix = _peer_matrix(method, shape.n)
+
+    def spread(weights: Tensor, x: Tensor) -> Tensor:
+        p = matrix(x)
+        return weights @ p if peer_name == "diffsort" else weights @ p / p.sum(1)
+
     pairs: dict[str, tuple[Callable[..., Tensor], Function]] = {
         "soft_permutation": (ours.soft_permutation, matrix),
         "soft_sort": (ours.soft_sort, lambda x: (matrix(x) * x[:, None]).sum(2)),
-        "soft_rank": (ours.soft_rank, lambda x: ranks @ matrix(x)),
-        "soft_topk": (partial(ours.soft_topk, k=_TOP), lambda x: matrix(x)[:, -_TOP:].sum(1)),
+        "soft_rank": (ours.soft_rank, partial(spread, ranks)),
+        "soft_topk": (partial(ours.soft_topk, k=_TOP), partial(spread, (ranks > shape.n - _TOP).to(ranks))),
     }
     if peer_name == "diffsort":  # its own sorted values spare it the matrix's backward pass
         network = DiffSortNet(method, shape.n)
@@ -116,13 +121,16 @@ def _projection(operator: str, shape: _Input) -> Iterator[Case]:
 
 
 def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
-    """Each beside the same loss on a peer's operator, under the same curvature."""
+    """Each beside the same loss of the same labels on a peer's operator, under the same curvature."""
     n, labels = shape.n, shape.draw()[1]
-    grades, classes, truth = labels % 4, labels[:, 0], labels + 1.0
+    grades, classes = labels % 4, labels[:, 0]
     discounts = 1 / torch.log2(torch.arange(n + 1.0, 1, -1))
-    gains = 2.0**grades - 1
-    gains /= (gains.sort()[0] @ discounts)[:, None]
     network, softmax = _peer_matrix("bitonic", n), _peer_matrix("neural_sort", n)
+
+    def ndcg(x: Tensor) -> Tensor:
+        gains = 2.0**grades - 1
+        return 1 - ((discounts @ softmax[1](x) * gains).sum(1) / (gains.sort()[0] @ discounts)).mean()
+
     rows: list[tuple[torch.nn.Module, Tensor, str, Function]] = [
         (
             ours.TopKLoss(_TOP),
@@ -130,17 +138,13 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
             network[0],
             lambda x: -network[1](x)[:, -_TOP:].sum(1).gather(1, classes[:, None]).log().mean(),
         ),
-        (
-            ours.NDCGLoss(),
-            grades,
-            softmax[0],
-            lambda x: 1 - (discounts @ softmax[1](x) * gains).sum(1).mean(),
-        ),
+        (ours.NDCGLoss(), grades, softmax[0], ndcg),
     ]
     if find_spec("torchsort") is not None and curvature != "hessian":  # it has no second derivative
         from torchsort import soft_rank
 
         def spearman(x: Tensor) -> Tensor:
+            truth = labels.argsort().argsort() + 1
             return (soft_rank(x, regularization_strength=2 / n) - truth).square().mean() * (6 / (n * n - 1))
 
         rows.append((ours.SpearmanLoss(), labels, "torchsort", spearman))

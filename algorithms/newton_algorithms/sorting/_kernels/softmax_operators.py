@@ -7,8 +7,8 @@ from numba import prange
 
 from ..._jit import Kernel, jit
 from .elementary import total
-from .lanes import WIDTH, lane, with_lane, zero_for, zeros
-from .operations import MATRIX, SORT
+from .lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from .operations import MATRIX, SORT, SPREAD
 from .softmax_rows import add_by_gap, drain_to_items, ranks_from, softmax, sort_list
 
 
@@ -18,45 +18,38 @@ def _run(
 ) -> None:
     x, counts, weights, cotangent = lists
     n, zero, backward = x.shape[2], zero_for(x), len(cotangent) > 0
-    costs, p, by_p, by_gap, sums = (
-        zeros(n, zero),
-        zeros(n, zero),
-        zeros(n, zero),
-        zeros(n, zero),
-        zeros(n, zero),
-    )
-    items, gaps = zeros(n, np.uintp(0)), zeros(n, x[0, 0, 0])
+    costs, p, by_p, by_gap = zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero)
+    sums, masses, items, gaps = zeros(n, zero), zeros(n, zero), zeros(n, np.uintp(0)), zeros(n, x[0, 0, 0])
     for i in range(worker * len(x) // workers, (worker + 1) * len(x) // workers):
         count, values = counts[i], x[i, 0]
         sort_list(values, count, steepness, items, gaps)
         for first in range(0, count, WIDTH):
             used, by_rank = min(WIDTH, count - first), zero
-            if operation != MATRIX and (backward or operation != SORT):
+            if operation == SPREAD or (operation == SORT and backward):
                 source = cotangent[i, 0] if operation == SORT else weights[min(i, len(weights) - 1), 0]
                 for at in range(used):
                     by_rank = with_lane(by_rank, at, source[first + at])
-                if total(by_rank * by_rank) == 0 and operation != SORT:
-                    continue
             ranks, new = ranks_from(first, count, zero)
             softmax(gaps, count, ranks, growth, costs, p)
             mean = zero
             for q in range(count):
-                item = items[q]
+                item, rate = items[q], zero
                 if operation == SORT:
-                    by_p[q] = zero + values[item]
-                elif backward and operation == MATRIX:
-                    gathered = zero
-                    for at in range(WIDTH):
-                        gathered = with_lane(gathered, at, cotangent[i, first + min(at, used - 1), item])
-                    by_p[q] = gathered
-                elif backward:
-                    by_p[q] = zero + cotangent[i, 0, item]
-                mean += p[q] * by_p[q]
-                if backward == (operation == SORT):
+                    rate += values[item]
                     sums[q] += p[q] * by_rank
+                elif operation == SPREAD and backward:
+                    rate = by_rank * cotangent[i, 0, item] + cotangent[i, 1, item]
+                elif operation == SPREAD:
+                    sums[q] += p[q] * by_rank
+                    masses[q] += where(new, p[q], 0)
+                elif backward:
+                    for at in range(WIDTH):
+                        rate = with_lane(rate, at, cotangent[i, first + min(at, used - 1), item])
+                by_p[q] = rate
+                mean += p[q] * rate
             if backward:
                 for q in range(count):
-                    by_p[q] = p[q] * (by_p[q] - mean) * (zero + 1 if operation == MATRIX else by_rank)
+                    by_p[q] = p[q] * (by_p[q] - mean) * (by_rank if operation == SORT else zero + 1)
                 add_by_gap(by_p, count, ranks, new, growth, by_gap)
             elif operation == SORT:
                 for at in range(used):
@@ -69,7 +62,9 @@ def _run(
             drain_to_items(by_gap, count, items, steepness, out[i, 0])
         for q in range(count):
             out[i, 0, items[q]] += total(sums[q])
-            sums[q] = by_p[q] = zero
+            if operation == SPREAD and not backward:
+                out[i, 1, items[q]] = total(masses[q])
+            sums[q] = masses[q] = zero
 
 
 @Kernel
@@ -77,6 +72,6 @@ def softmax_operator(
     workers: int, operation: int, x: Any, counts: Any, weights: Any, cotangent: Any, out: Any,
     growth: float, steepness: float,
 ) -> None:  # fmt: skip
-    """Arrays are (list, row, item). Given a cotangent, `out` gets the gradient in place of the result."""
+    """As `network_operator`, but a spread has two rows: wᵀP, and the sums of P's columns."""
     for worker in prange(workers):
         _run(np.intp(worker), workers, operation, (x, counts, weights, cotangent), growth, steepness, out)

@@ -7,20 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._dispatch import Linearised
-from .._methods import Method
-from .._networks import Network
-from .._projection import Projection
-from .._softmax import GROWTH
-from .._wiring import comparator_table
-from .comparators import CODES
-from .lanes import WIDTH
-from .network_loss import network_loss
-from .network_operators import network_operator
-from .operations import OPERATIONS
-from .projection import project
-from .softmax_loss import softmax_loss
-from .softmax_operators import softmax_operator
+from ._dispatch import Linearised
+from ._kernels.comparators import CODES
+from ._kernels.lanes import WIDTH
+from ._kernels.network_loss import network_loss
+from ._kernels.network_operators import network_operator
+from ._kernels.operations import OPERATIONS
+from ._kernels.projection import project
+from ._kernels.softmax_loss import softmax_loss
+from ._kernels.softmax_operators import softmax_operator
+from ._methods import Method
+from ._networks import Network
+from ._projection import Projection
+from ._softmax import GROWTH
+from ._wiring import comparator_table
+
+_SPARE_BITS = 29  # of the mantissa, in a float32 that was widened
 
 
 def _array(x: Tensor, dtype: Any = None) -> np.ndarray:
@@ -94,16 +96,28 @@ def ranking_loss(
     return losses, gradients, half
 
 
+def _argsort(rows: np.ndarray) -> np.ndarray:
+    """The order of each row's finite numbers. The places after them hold no valid index."""
+    if rows.dtype != np.float32 or rows.shape[1] > 2**_SPARE_BITS:
+        return rows.argsort(1).view(np.uint64)
+    keys = rows.astype(np.float64)  # sorting is faster than argsort, so the index rides in the spare bits
+    bits = keys.view(np.uint64)
+    bits |= np.arange(rows.shape[1], dtype=np.uint64)
+    keys.sort(1)
+    bits &= 2**_SPARE_BITS - 1
+    return bits
+
+
 def _projection(
     method: Projection, operation: str, x: np.ndarray, counts: np.ndarray, weights: Any
 ) -> Linearised:
     batch, n = x.shape
     keys = x if counts.min() == n else np.where(np.arange(n) < counts[:, None], x, np.inf)
-    order, starts = keys.argsort(1).view(np.uintp), np.empty((batch, n + 1), np.intp)
+    order, starts = _argsort(keys), np.empty((batch, n + 1), np.intp)
     workers = min(torch.get_num_threads(), batch)
 
     def run(source: np.ndarray, backward: bool) -> Tensor:
-        out = np.zeros_like(x)
+        out = np.zeros(x.shape, x.dtype)
         project(
             workers, backward, source, order, counts, weights, starts, operation == "sort",
             1 / method.temperature, out, microseconds=x.size * (0.003 if backward else 0.01) * (workers > 1),
@@ -118,10 +132,11 @@ def operate(
 ) -> Linearised:
     """An operation of a method. Without a `count`, lists are full. `weights` may be one row for all."""
     wide = operation == "log_spread"
-    x = _array(lists, np.float64 if wide else None)
+    x = _array(lists)
+    x, dtype = x.astype(np.float64) if wide else x, x.dtype
     batch, n = x.shape
     counts = np.full(batch, n) if count is None else _array(count).reshape(batch)
-    rows = x[:0] if weights is None else _array(weights, x.dtype)
+    rows = x[:0] if weights is None else _array(weights, x.dtype).reshape(-1, n)
     if isinstance(method, Projection):
         return _projection(method, operation, x, counts, rows)
     height = n if operation == "matrix" else 1
@@ -129,16 +144,31 @@ def operate(
     kernel = network_operator if isinstance(method, Network) else softmax_operator
     inputs = (workers, OPERATIONS[operation], x.reshape(batch, 1, n), counts, rows.reshape(-1, 1, n))
 
-    def run(cotangent: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+    def run(cotangent: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         out = np.zeros(shape, x.dtype)
+        cotangent = cotangent if cotangent.ndim == 3 else cotangent.reshape(-1, 1, n)
         kernel(
             *inputs,
-            cotangent.reshape(-1, height, n),
+            cotangent,
             out.reshape(batch, -1, n),
             *options,
             microseconds=microseconds,
         )
-        return torch.from_numpy(out).to(lists.dtype) if wide else torch.from_numpy(out)
+        return out
 
-    result = run(x[:0], (batch, n, n) if operation == "matrix" else x.shape)
-    return result, lambda cotangent: run(_array(cotangent, x.dtype), x.shape)
+    def as_tensor(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.astype(dtype, copy=False))
+
+    if isinstance(method, Network) or operation != "spread":
+        result = run(x[:0], (batch, n, n) if operation == "matrix" else x.shape)
+        return as_tensor(result), lambda cotangent: as_tensor(run(_array(cotangent, x.dtype), x.shape))
+    sums, masses = run(x[:0], (batch, 2, n)).swapaxes(0, 1)
+    masses[masses == 0] = 1  # padding
+
+    def pull_back(cotangent: Tensor) -> Tensor:
+        both = np.empty((batch, 2, n), dtype)
+        both[:, 0] = by_sum = cotangent.numpy(force=True) / masses
+        both[:, 1] = by_sum * sums / -masses
+        return as_tensor(run(both, x.shape))
+
+    return as_tensor(sums / masses), pull_back

@@ -1,0 +1,111 @@
+"""The definitions in torch, which every other device and every transform runs."""
+
+from functools import partial
+
+import pytest
+import torch
+from diffsort import DiffSortNet
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from newton_algorithms import (
+    NDCGLoss,
+    RankingLoss,
+    SpearmanLoss,
+    TopKLoss,
+    soft_permutation,
+    soft_rank,
+    soft_sort,
+)
+
+METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort", "projection"]
+LOSSES = [
+    *map(RankingLoss, METHODS[:4]),
+    RankingLoss(distribution="gaussian"),
+    RankingLoss(distribution="logistic_phi"),
+    TopKLoss(2),
+    TopKLoss(2, "soft_sort"),
+    NDCGLoss(k=2),
+    NDCGLoss("odd_even"),
+    SpearmanLoss(),
+]
+every_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: f"{type(loss).__name__}-{loss.method}")
+
+
+class Counter(TorchDispatchMode):
+    """Also hides the numbers from the kernels, as another device does."""
+
+    operations = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.operations += 1
+        return function(*args, **(kwargs or {}))
+
+
+def arguments(n=4, device="cpu"):
+    x = torch.randn(3, n, dtype=torch.float64, device=device, requires_grad=True)
+    return x, torch.randint(3, (3, n), device=device), torch.rand(3, n, device=device) < 0.9
+
+
+def value_and_gradient(function, x, *args):
+    value = function(x, *args)
+    return value, torch.autograd.grad(value.square().sum(), x)[0]
+
+
+@every_loss
+def test_the_path_of_other_devices_equals_the_kernels(loss):
+    inputs = arguments(7)
+    with Counter():
+        defined = value_and_gradient(loss, *inputs)
+    assert_close(defined, value_and_gradient(loss, *inputs))
+
+
+@pytest.mark.parametrize("operator", [soft_sort, soft_permutation])
+def test_the_path_of_other_devices_equals_the_kernels_for_operators(operator):
+    function, x = partial(operator, method="bitonic"), arguments(7)[0]
+    with Counter():
+        defined = value_and_gradient(function, x)
+    assert_close(defined, value_and_gradient(function, x))
+
+
+@every_loss
+def test_losses_stay_on_the_device(loss):
+    assert all(result.is_meta for result in value_and_gradient(loss, *arguments(device="meta")))
+    with FakeTensorMode():
+        assert value_and_gradient(loss, *arguments())[1].shape == (3, 4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_operators_stay_on_the_device_and_map(method):
+    for operator in (soft_sort, soft_rank, soft_permutation)[: 2 if method == "projection" else 3]:
+        function, x = partial(operator, method=method), arguments()[0]
+        assert value_and_gradient(function, arguments(device="meta")[0])[1].is_meta
+        assert_close(torch.vmap(function)(x), function(x))
+
+
+@every_loss
+def test_per_list_gradients_by_vmap(loss):
+    inputs = arguments()
+    assert_close(
+        torch.vmap(torch.func.grad(loss))(*inputs), 3 * torch.autograd.grad(loss(*inputs), inputs[0])[0]
+    )
+
+
+@pytest.mark.parametrize("index", [0, 1, 2, 6, 8, 10])
+def test_losses_compile_without_a_graph_break(index):
+    torch.compiler.reset()
+    loss, inputs = LOSSES[index], arguments(3)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_close(value_and_gradient(compiled, *inputs), value_and_gradient(loss, *inputs))
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize("n", [10, 32])
+def test_a_third_of_diffsorts_operations(method, n):
+    (x, labels, _), network, truth = arguments(n), DiffSortNet(method, n), torch.rand(3, n, n).double()
+    with Counter() as ours:
+        RankingLoss(method)(x, labels).backward()
+    with Counter() as peer:
+        torch.nn.functional.binary_cross_entropy(network(x)[1], truth).backward()
+    assert ours.operations <= peer.operations / 3

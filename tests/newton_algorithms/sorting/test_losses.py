@@ -1,0 +1,144 @@
+"""What every loss on lists must do, and the values of those that relax a metric."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import spearmanr
+from sklearn.metrics import ndcg_score
+from torch.testing import assert_close
+
+from newton_algorithms import NDCGLoss, RankingLoss, SpearmanLoss, TopKLoss, soft_permutation
+from newton_losses import NewtonLoss
+
+MATRIX_METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort"]
+METHODS = [*MATRIX_METHODS, "projection"]
+GRADED = [partial(RankingLoss, m) for m in MATRIX_METHODS]
+GRADED += [partial(loss, m) for loss in (NDCGLoss, SpearmanLoss) for m in METHODS]
+LOSSES = GRADED + [partial(TopKLoss, 2, m) for m in MATRIX_METHODS]
+randn = partial(torch.randn, dtype=torch.float64)
+
+
+def over(losses):
+    return pytest.mark.parametrize("make", losses, ids=lambda make: f"{make.func.__name__}-{make.args[-1]}")
+
+
+def value_and_gradient(loss, x, *args):
+    x = x.detach().requires_grad_()
+    value = loss(x, *args)
+    return value, torch.autograd.grad(value.sum(), x)[0]
+
+
+@over(LOSSES)
+@settings(max_examples=12)
+@given(
+    flags=st.lists(st.booleans(), min_size=1, max_size=11),
+    filler=st.sampled_from([0.0, -1e30, math.inf, math.nan]),
+)
+def test_padding_changes_nothing(make, flags, filler):
+    mask = torch.tensor(flags)
+    x, labels = (
+        v.masked_fill(~mask, filler) for v in (randn(len(mask)), torch.randint(3, mask.shape).double())
+    )
+    value, gradient = value_and_gradient(make(), x, labels, mask)
+    assert_close((value, gradient[mask]), value_and_gradient(make(), x[mask], labels[mask]))
+    assert not gradient[~mask].any()
+    assert_close((gradient, value), torch.func.grad_and_value(make())(x, labels, mask))
+
+
+@over(LOSSES)
+@pytest.mark.parametrize("curvature", ["fisher", "hessian"])
+def test_newton_directions_are_the_dense_ones_and_ignore_padding(make, curvature):
+    loss, x, labels = make(temperature=1.0, reduction="sum"), randn(6, 4), torch.randint(3, (6, 4))
+    gradient = value_and_gradient(loss, x, labels)[1]
+    matrix = gradient.T @ gradient
+    if curvature == "hessian":
+        matrix = torch.autograd.functional.hessian(lambda shift: loss(x + shift, labels), 0 * x[0])
+    expected = torch.linalg.solve(matrix / 6 + 3 * torch.eye(4), gradient.T).T
+    pad = partial(torch.nn.functional.pad, pad=(1, 0))
+    criterion = NewtonLoss(loss, curvature, 3.0, indefinite="keep")
+    arguments = pad(x, value=math.nan), pad(labels), pad(torch.ones(6, 4, dtype=torch.bool))
+    assert_close(value_and_gradient(criterion, *arguments)[1], pad(expected))
+
+
+@over(GRADED)
+@pytest.mark.parametrize("label", [0, 2])
+def test_equal_labels_give_zero_loss_and_gradient(make, label):
+    value, gradient = value_and_gradient(make(), randn(3), torch.full((3,), label))
+    assert value == 0
+    assert not gradient.any()
+
+
+@over(LOSSES)
+def test_a_nan_stays_in_its_list(make):
+    loss, x, labels = make(reduction="none"), randn(4, 5), torch.tensor([0.0, 2, 0, 1, 1]).repeat(4, 1)
+    x[1, 2] = labels[3, 0] = math.nan
+    values, gradients = value_and_gradient(loss, x, labels)
+    assert values[1::2].isnan().all()
+    assert_close((values[::2], gradients[::2]), value_and_gradient(loss, x[::2], labels[::2]))
+
+
+@over(LOSSES)
+def test_shapes_reductions_and_half_precision(make):
+    x, labels = torch.randn(2, 3, 4), torch.randint(3, (2, 3, 4))
+    each = make(reduction="none")(x, labels)
+    assert_close(each[1, 2], make()(x[1, 2], labels[1, 2]))
+    assert_close((make()(x, labels), make(reduction="sum")(x, labels)), (each.mean(), each.sum()))
+    assert_close(make()(x.bfloat16(), labels.bfloat16()), make()(x.bfloat16().float(), labels).bfloat16())
+    assert [make()(x[..., :n], labels[..., :n]).item() for n in (0, 1)] == [0, 0]
+    with pytest.raises(ValueError, match="labels have shape"):
+        make()(x, labels[..., :3])
+
+
+@over(LOSSES)
+def test_a_temperature_parameter_is_learned_inside_the_wrapper(make):
+    loss = make(temperature=torch.nn.Parameter(torch.tensor(0.8, dtype=torch.float64)))
+    x, labels, mask = randn(8, 5), torch.randint(3, (8, 5)), torch.rand(8, 5) < 0.8
+    x = x.masked_fill(~mask, math.nan).requires_grad_()
+    criterion = NewtonLoss(loss)
+    criterion(x, labels, mask).backward()
+    above, below = (make(temperature=0.8 + step)(x, labels, mask) for step in (1e-6, -1e-6))
+    assert_close(next(criterion.parameters()).grad, (above - below) / 2e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_hard_limits_are_the_metrics(method):
+    x, grades, truth = randn(9), torch.randint(4, (9,)), randn(9)
+    for k in (None, 3):
+        expected = 1 - ndcg_score(2.0 ** grades[None] - 1, x[None], k=k)
+        assert NDCGLoss(method, k=k, temperature=1e-10)(x, grades).item() == pytest.approx(expected, abs=1e-6)
+    expected = 1 - spearmanr(x, truth).statistic
+    assert SpearmanLoss(method, temperature=1e-10)(x, truth).item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_constant_scores_have_a_spearman_loss_that_leads_away(method):
+    value, gradient = value_and_gradient(SpearmanLoss(method), torch.zeros(4), torch.arange(4))
+    assert 0 < value < 1
+    assert gradient[0] > 0 > gradient[-1] > -math.inf
+
+
+def test_spearman_averages_the_ranks_of_tied_labels():
+    # Ranks (1, 2, 3) against (1.5, 1.5, 3): ½·0.5/1.5.
+    assert_close(SpearmanLoss()(torch.tensor([0.0, 5, 10]), torch.tensor([7, 7, 9])).item(), 1 / 6)
+
+
+@pytest.mark.parametrize("method", MATRIX_METHODS)
+def test_top_k_loss_is_the_log_membership_however_small(method):
+    loss, x = TopKLoss(2, method, distribution="logistic"), randn(3, 6) / 5
+    logs = soft_permutation(x, method, distribution="logistic")[:, -2:].sum(1).log().clamp(max=0)
+    assert_close(loss(x, torch.tensor([4, 4, 4])), -logs[:, 4].mean())
+    assert_close(loss(x, (torch.arange(6) < 2).expand(3, 6)), -logs[:, :2].mean())
+    value, gradient = value_and_gradient(loss, torch.tensor([-1000.0, 0, 1, 2]), torch.tensor(0))
+    assert 9000 < value < math.inf
+    assert gradient[0] < -1
+
+
+def test_bad_labels():
+    with pytest.raises(ValueError, match="from 0 to 2; got 3"):
+        TopKLoss(1)(torch.zeros(2, 3), torch.tensor([0, 3]))
+    with pytest.raises(ValueError, match="at least 0"):
+        NDCGLoss()(torch.zeros(2), torch.tensor([-1, 1]))
