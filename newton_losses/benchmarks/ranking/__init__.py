@@ -1,0 +1,1 @@
+"""Learning to rank from SVMlight and LETOR files."""
