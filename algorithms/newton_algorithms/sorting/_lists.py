@@ -70,8 +70,9 @@ class Lists:
         moved = torch.where(self.soft, not_above - self.count, -self.count)
         self.ranks = positions + moved * (positions < not_above)  # of each slot, from 0
         finite = torch.where(kinds == 0, x, 0)
-        self.poison = finite.detach().amax(1, keepdim=True) * 0 + 1  # NaN for a list with a NaN
-        self.x = x.scatter(1, self.slots, torch.where(finite.isnan(), 0, finite))
+        unknown = finite.isnan()
+        self.poison = torch.where(unknown.any(1, keepdim=True), math.nan, 1).to(x.dtype)
+        self.x = x.scatter(1, self.slots, finite.masked_fill(unknown, 0))
 
     def _run(self, operation: str, x: Tensor, method: Method, *weights: Tensor) -> Tensor:
         def definition(x: Tensor) -> Tensor:
@@ -84,7 +85,8 @@ class Lists:
         return fused(x, lambda x, _: operate(method, operation, x, self.count, *weights), definition)
 
     def _counts(self) -> Tensor:
-        return torch.full((len(self.x), 1), self.x.shape[1]) if self.count is None else self.count
+        batch, n = self.x.shape
+        return torch.full((batch, 1), n, device="cpu") if self.count is None else self.count
 
     def _softness(self, span: Tensor | float) -> tuple[Method, Tensor | None]:
         """The method, and a factor for the scores. `span` is how far the results range, for projection."""
@@ -103,7 +105,7 @@ class Lists:
     def _weights(self, weigh: Weigh) -> Tensor:
         n, dtype = self.x.shape[1], self.x.dtype
         if self.count is None:
-            return weigh(torch.arange(1, n + 1, dtype=dtype), n).to(dtype)
+            return weigh(torch.arange(1, n + 1, dtype=dtype, device="cpu"), n).to(dtype)
         return torch.where(self.real, weigh((self.ranks + 1).to(dtype), self.length), 0).to(dtype)
 
     def _by_item(self, soft: Tensor, hard: Tensor) -> Tensor:

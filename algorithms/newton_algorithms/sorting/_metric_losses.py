@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_count
-from ._dispatch import is_concrete
+from ._dispatch import is_fusable
 from ._hard_ranks import average_ranks
 from ._list_loss import ListLoss
 from ._methods import Temperature, require_matrix
@@ -60,9 +60,12 @@ class TopKLoss(ListLoss):
             raise TypeError(f"class indices must be integers; got {labels.dtype}")
         n = scores.shape[-1]
         flags = labels.unsqueeze(-1) == torch.arange(n, device=labels.device)
-        if is_concrete(labels) and labels.is_cpu and not (known := flags.any(-1)).all():
+        known = flags.any(-1)
+        if not is_fusable(labels):
+            return flags / known.unsqueeze(-1)  # NaN for an unknown class
+        if not known.all():
             raise ValueError(f"class indices must be from 0 to {n - 1}; got {labels[~known][0].item()}")
-        return flags if labels.is_cpu and is_concrete(labels) else flags / flags.any(-1, keepdim=True)
+        return flags
 
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         true = _masked(labels.to(scores.dtype), mask).clamp(-1, 1).abs().ceil()  # keeps a NaN
@@ -111,11 +114,12 @@ class NDCGLoss(ListLoss):
 
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         grades, n = _masked(labels.to(scores.dtype), mask), scores.shape[1]
-        if grades.is_cpu and is_concrete(grades) and (grades < 0).any():
+        if not is_fusable(grades):
+            grades = grades.masked_fill(grades < 0, math.nan)
+        elif (grades < 0).any():
             raise ValueError("NDCG needs labels of at least 0; mark padding with `mask`, not with a label")
         best = grades.amax(1, keepdim=True)
-        # (2^label − 1)/2^best, which cannot overflow. Negative labels that went unchecked give NaN.
-        gains = torch.exp2(grades - best) * -torch.expm1(-math.log(2) * grades) + 0 * grades.sqrt()
+        gains = torch.exp2(grades - best) * -torch.expm1(-math.log(2) * grades)  # (2^label − 1)/2^best
         ranks = torch.arange(1, n + 1, dtype=scores.dtype, device=scores.device)
         ideal = (gains.sort(1)[0] * self._discounts(ranks, n)).sum(1)
         graded = _masked(grades != best, mask, False).any(1)

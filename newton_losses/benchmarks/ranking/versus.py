@@ -26,7 +26,7 @@ _ROWS = [
 
 
 def lambdarank(task: RankTask, seed: int) -> float:
-    """With the settings of LightGBM's ranking example, and the number of trees that validates best."""
+    """With leaves sized for a small data set, and the number of trees that validates best."""
     import lightgbm
 
     columns = np.arange(task.splits["train"][0].features.shape[1])

@@ -105,3 +105,16 @@ def test_infinite_scores_are_left_out_and_nans_stay_out_of_the_hessian(method):
 def test_projection_is_refused_with_an_alternative():
     with pytest.raises(ValueError, match="SpearmanLoss"):
         RankingLoss("projection")
+
+
+def test_threads_share_the_batch_without_changing_the_result():
+    x, labels, weights, before = randn(37, 9), randn(37, 9), randn(37), torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            losses, gradients, hessian = RankingLoss().derivatives(x, labels)
+            results.append((losses, gradients, hessian(weights)))
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results)
