@@ -12,6 +12,7 @@ from .sorting import (
     soft_sort,
     soft_topk,
 )
+from .sorting._robust_loss import RobustRankingLoss
 
 __all__ = [
     "FenchelYoungLoss",
@@ -19,6 +20,7 @@ __all__ = [
     "Grid",
     "NDCGLoss",
     "RankingLoss",
+    "RobustRankingLoss",
     "SmoothedSquaredError",
     "SpearmanLoss",
     "TopKLoss",

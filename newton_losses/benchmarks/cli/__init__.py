@@ -5,6 +5,7 @@ import sys
 import typer
 
 from .path import path
+from .rank import rank
 from .sort import sort
 from .speed import speed
 from .study import study
@@ -15,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (sort, path, study, speed):
+for command in (sort, path, rank, study, speed):
     app.command()(command)
 
 

@@ -17,7 +17,8 @@ def sort(
     ] = None,
     n: Annotated[int, typer.Option("--n", help="Numbers in a list.", min=2)] = 5,
     loss: Annotated[
-        Literal["stable", "naive"], typer.Option(help="Ours, or the published float32 cross-entropy.")
+        Literal["stable", "robust", "naive"],
+        typer.Option(help="naive is the published float32 cross-entropy."),
     ] = "stable",
     curvature: options.Curvatures = None,
     damping: options.Damping = "auto",

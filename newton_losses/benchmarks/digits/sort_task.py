@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-import newton_algorithms
+from newton_algorithms import RankingLoss, RobustRankingLoss
 
 from ..naive import NaiveRankingLoss
 from ..task import Predict
 from .data import load_digits
 from .models import DIGITS_PER_NUMBER, PublishedScorer, SmallScorer, resized_for
 
+_LOSSES = {"stable": RankingLoss, "robust": RobustRankingLoss, "naive": NaiveRankingLoss}
 _PLACE_VALUES = torch.tensor([1000, 100, 10, 1])
 _EVALUATION_LISTS = {"validation": 1000, "test": 5000}
 _EVALUATION_NUMBERS_AT_ONCE = 1000
@@ -38,10 +39,9 @@ class SortTask:
     ) -> None:
         if temperature is None:
             temperature = published_temperature(method, distribution, n)
-        # Built now for its checks, so that a bad option is reported before the data is read.
-        stable = newton_algorithms.RankingLoss(method, temperature=temperature, distribution=distribution)
-        naive = NaiveRankingLoss(method, temperature=temperature, distribution=distribution)
-        self._loss = {"stable": stable, "naive": naive}[loss]
+        # Ours first, for its checks, so that a bad option is reported before the data is read.
+        RankingLoss(method, temperature=temperature, distribution=distribution)
+        self._loss = _LOSSES[loss](method, temperature=temperature, distribution=distribution)
         digits = load_digits(data)
         self._splits = {name: (resized_for(model, x), labels) for name, (x, labels) in digits.splits.items()}
         self._n, self._model, self._batch = n, model, batch
