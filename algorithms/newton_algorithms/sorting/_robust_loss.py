@@ -16,7 +16,8 @@ class RobustRankingLoss(nn.Module):
     Under NeuralSort, SoftSort or a logistic network, one misread item costs in proportion to its distance,
     and a few such lists drown the fine order of the rest. Here a list's gradient is divided by 1 + (ℓ/c)².
     So lists that are very wrong teach almost nothing: start from scores within a few temperatures of each
-    other. Cauchy networks have heavy tails already, and gain nothing. The arguments are `RankingLoss`'s.
+    other. Do not use it with Cauchy networks, whose tails are heavy already: it makes them worse.
+    The arguments are `RankingLoss`'s.
 
     Examples:
         Two tied items have ℓ = log 2 = 2c:
@@ -32,7 +33,7 @@ class RobustRankingLoss(nn.Module):
         method: str = "soft_sort",
         *,
         temperature: Temperature = 0.1,
-        distribution: str = "cauchy",
+        distribution: str = "logistic",
         reduction: str = "mean",
     ) -> None:
         super().__init__()

@@ -6,6 +6,9 @@ from typing import Any
 
 from ..task import Task, Training
 
+# The arm with this label is held against the tuned ones.
+RECOMMENDED = "recommended"
+
 
 @dataclass(frozen=True)
 class Arm:

@@ -8,7 +8,7 @@ from ..digits.classify_task import ClassifyTask
 from ..digits.sort_task import SortTask
 from ..paths.path_task import PathTask
 from ..task import Training
-from .grid import Arm, Cell, Study
+from .grid import RECOMMENDED, Arm, Cell, Study
 
 PAPER_DAMPINGS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 CLIPPING_NORMS = (0.01, 0.1, 1.0, 10.0)
@@ -19,6 +19,8 @@ RELAXATIONS = {
     "logistic": {"method": "odd_even", "distribution": "logistic"},
     "Cauchy": {"method": "odd_even", "distribution": "cauchy"},
 }
+# Chosen on validation seeds with the small model. A Cauchy network is best left as it is.
+_RECOMMENDED_TEMPERATURES = {"NeuralSort": 0.1, "SoftSort": 0.05, "logistic": 0.02}
 PATH_METHODS: dict[str, dict[str, Any]] = {
     **{
         f"{loop.title()} {loss.upper()}": {"method": "bellman_ford", "loop": loop, "loss": loss}
@@ -76,7 +78,9 @@ def _our_arm(name: str, base: Arm) -> Arm:
     return Arm(f"{base.label} + {name}", base.task, {"curvature": _OURS[name]}, against=base.label)
 
 
-def _ranking_arms(relaxation: dict[str, Any], n: int) -> list[Arm]:
+def _ranking_arms(relaxation: str) -> list[Arm]:
+    temperature = _RECOMMENDED_TEMPERATURES.get(relaxation)
+    best = {"loss": "robust", "temperature": temperature} if temperature else {}
     naive, stable = Arm("naive", {"loss": "naive"}), Arm("stable", against="naive")
     return [
         naive,
@@ -84,6 +88,8 @@ def _ranking_arms(relaxation: dict[str, Any], n: int) -> list[Arm]:
         *(_paper_arm(name, naive) for name in _PAPER),
         stable,
         *(_our_arm(name, stable) for name in _OURS),
+        Arm("stable, recommended temperature", {"temperature": temperature}, against="stable"),
+        Arm(RECOMMENDED, best, {"curvature": "fisher"}, against="stable"),
     ]
 
 
@@ -103,7 +109,7 @@ def preset_study(name: str, digits: str | None, maps: str | None) -> Study:
             SortTask,
             {**options, **how, "data": digits, "n": n},
             training,
-            _ranking_arms(how, n),
+            _ranking_arms(label),
         )
         for n in (5, 10)
         for label, how in RELAXATIONS.items()

@@ -6,10 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
+from .grid import RECOMMENDED
 from .runner import Outcome
 from .statistics import collapsed, curve, paired_test, scores, seconds_to_reach
-
-RECOMMENDED = "recommended"
 
 _LEGEND = """\
 Test score at the best validation point: the mean ± standard deviation over seeds. In brackets, the two-sided
