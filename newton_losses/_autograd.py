@@ -1,5 +1,6 @@
 """The gradient and Hessian of a loss that the wrapper knows nothing about."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._graph import LossGraph
+from ._scalars import read
 
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
 _BATCHED_ELEMENTS = 2**16
@@ -81,7 +83,10 @@ class AutogradHessian:
         products = torch.zeros_like(vectors, dtype=self._dtype)
         if self._count and self._gradient.requires_grad:
             for rows, images in self._images(vectors.to(self._y.dtype)):
-                products[rows] = weights @ images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0)
+                total = weights @ images.to(self._dtype)
+                if (abs(read(total.sum())) < math.inf) is not True:  # leave out the samples at a kink
+                    total = weights @ images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0)
+                products[rows] = total
         return products.double() * self._scale
 
     def _images(self, vectors: Tensor) -> Iterator[tuple[slice, Tensor]]:

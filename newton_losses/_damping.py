@@ -9,7 +9,7 @@ from ._scalars import TINY, Scalar, maximum, minimum, read, where
 from ._state import State
 
 # A row whose ‖g‖² exceeds the running mean by this factor is a spike. An event of probability p exceeds it
-# by 1/p, so events down to about one in ten thousand keep their full weight.
+# by 1/p, so events of one in a thousand stay well inside.
 _SPIKE_FACTOR = 1e4
 _MEMORY_STEPS = 2000.0
 _WARM_UP_STEPS = 4
@@ -42,7 +42,7 @@ def advance(state: State, squares: Tensor, total: Scalar) -> State:
     """Take in a batch's squared gradient norms, whose sum is `total`."""
     bound = spike_bound(state)
     capped = total if (total <= bound) is True else read(squares.clamp(max=bound).sum())
-    mean = _running_mean(state, state.mean_square, capped / len(squares))
+    mean = _running_mean(state, state.mean_square, capped / squares.shape[0])
     mean = where(state.steps < _WARM_UP_STEPS, state.mean_square, mean)
     return state._replace(steps=state.steps + 1, mean_square=mean)
 

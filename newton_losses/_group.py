@@ -37,7 +37,7 @@ class Group:
     def counts(self, rows: Tensor) -> list[int]:
         """How many rows each process has."""
         if not self.shared:
-            return [len(rows)]
+            return [rows.shape[0]]
         shapes = torch.cat(self.gather(torch.tensor([rows.shape], device=rows.device), [1] * self.size))
         counts, sizes = shapes.T.tolist()
         if len(set(sizes)) > 1:

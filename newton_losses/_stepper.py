@@ -132,9 +132,9 @@ class Stepper:
         finite = total < math.inf
         if finite is False:
             return gradients, sum(counts), start, None
-        rows, squares, all_squares, total = (
-            where(finite, x, 0.0) for x in (gradients, squares, all_squares, total)
-        )
+        rows = gradients
+        if finite is not True:  # a device decides without us, so keep its solve harmless either way
+            rows, squares, all_squares, total = (where(finite, x, 0.0) for x in (rows, squares, all_squares, total))
 
         state = start = start.to(rows.device)
         if self.damping is None:

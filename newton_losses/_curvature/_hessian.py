@@ -20,7 +20,7 @@ def hessian(problem: Problem) -> Solution:
     damping, size = problem.damping, problem.gradients.shape[1]
 
     def gains(eigenvalues: Tensor) -> Tensor:
-        shifted = _signed(eigenvalues, problem) + damping
+        shifted = (eigenvalues.abs() if problem.indefinite == "abs" else eigenvalues) + damping
         rounding = 0 if damping else size**0.5 * problem.epsilon * shifted.abs().amax(-1, keepdim=True)
         return torch.where(shifted.abs() > rounding, 1 / shifted, 1.0)  # singular: keep the gradient
 
@@ -58,11 +58,8 @@ def _unit_gains(problem: Problem, typical: Scalar, damping: Scalar) -> Callable[
     """1/(c + λ), scaled to 1 at the typical eigenvalue. A flat direction keeps its gradient too."""
 
     def gains(eigenvalues: Tensor) -> Tensor:
-        scaled = (typical + damping) / (_signed(eigenvalues, problem) + damping)
-        return scaled.masked_fill_(eigenvalues.abs() <= _FLAT * typical, 1.0)
+        sizes = eigenvalues.abs()
+        shifted = (sizes if problem.indefinite == "abs" else eigenvalues) + damping
+        return torch.div(typical + damping, shifted).masked_fill_(sizes <= _FLAT * typical, 1.0)
 
     return gains
-
-
-def _signed(eigenvalues: Tensor, problem: Problem) -> Tensor:
-    return eigenvalues.abs() if problem.indefinite == "abs" else eigenvalues

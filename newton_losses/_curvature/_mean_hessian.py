@@ -34,7 +34,7 @@ class MeanHessian:
         self._matrix: Tensor | None = None
         large = self._size > max(DENSE_LIMIT, _DENSE_PER_ROW * self._count)
         if not (large and isinstance(problem.hessian, AutogradHessian)):
-            if problem.hessian is None or not len(weights):
+            if problem.hessian is None or not weights.shape[0]:
                 total = weights.new_zeros(self._size, self._size)
             else:  # |x|^1.5 at 0 has a gradient but no finite Hessian
                 total = problem.hessian(weights).nan_to_num(0.0, 0.0, 0.0).double()
