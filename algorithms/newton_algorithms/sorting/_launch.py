@@ -29,15 +29,22 @@ def _array(x: Tensor, dtype: Any = None) -> np.ndarray:
     return np.ascontiguousarray(x.numpy(force=True), dtype)
 
 
+def _bounded(method: Method, scores: Tensor) -> np.ndarray:
+    x = _array(scores)
+    if isinstance(method, Network) and not abs(x).max() <= (limit := method.limit(scores.dtype)):
+        return np.where(np.isinf(x), x, x.clip(-limit, limit))
+    return x
+
+
 def _plan(method: Method, batch: int, n: int, columns: int, wide: bool) -> tuple[int, tuple[Any, ...], float]:
     """How many workers to use, the kernel's own arguments, and roughly its microseconds."""
     threads, steepness = torch.get_num_threads(), 1 / method.temperature
     if isinstance(method, Network):
         wiring, blocks = comparator_table(method.name, n), -(-batch // WIDTH)
-        options = (wiring, CODES[method.distribution], steepness, wide or None)
+        options: tuple[Any, ...] = (wiring, CODES[method.distribution], steepness, wide or None)
         workers, microseconds = min(threads, blocks), blocks * len(wiring) * (0.02 + 0.004 * columns)
     else:
-        options = (GROWTH[method.name], steepness)  # type: ignore[assignment]
+        options = (GROWTH[method.name], steepness)
         workers, microseconds = min(threads, batch), batch * n * max(n, columns) * 0.004
     return workers, options, microseconds * (workers > 1)
 
@@ -50,9 +57,9 @@ class LabelledLists(NamedTuple):
     mask: np.ndarray
 
     @classmethod
-    def of(cls, scores: Tensor, labels: Tensor, mask: Tensor | None) -> "LabelledLists":
+    def of(cls, method: Method, scores: Tensor, labels: Tensor, mask: Tensor | None) -> "LabelledLists":
         shape = (-1, scores.shape[-1])
-        x = scores.numpy(force=True).copy().reshape(shape)
+        x = _bounded(method, scores).copy().reshape(shape)
         grades = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
         real = np.ones(x.shape, np.bool_) if mask is None else mask.numpy().copy().reshape(shape)
         return cls(x, grades.astype(np.float64, order="C").reshape(shape), real)
@@ -132,7 +139,7 @@ def operate(
 ) -> Linearised:
     """An operation of a method. Without a `count`, lists are full. `weights` may be one row for all."""
     wide = operation == "log_spread"
-    x = _array(lists)
+    x = _bounded(method, lists)
     x, dtype = x.astype(np.float64) if wide else x, x.dtype
     batch, n = x.shape
     counts = np.full(batch, n) if count is None else _array(count).reshape(batch)
@@ -147,13 +154,7 @@ def operate(
     def run(cotangent: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         out = np.zeros(shape, x.dtype)
         cotangent = cotangent if cotangent.ndim == 3 else cotangent.reshape(-1, 1, n)
-        kernel(
-            *inputs,
-            cotangent,
-            out.reshape(batch, -1, n),
-            *options,
-            microseconds=microseconds,
-        )
+        kernel(*inputs, cotangent, out.reshape(batch, -1, n), *options, microseconds=microseconds)
         return out
 
     def as_tensor(array: np.ndarray) -> Tensor:

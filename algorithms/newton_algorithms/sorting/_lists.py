@@ -22,10 +22,6 @@ Weigh = Callable[[Tensor, Tensor | int], Tensor]
 _PROJECTION_REACH = 2.0
 
 
-def _ranks(ranks: Tensor, length: Tensor | int) -> Tensor:
-    return ranks
-
-
 def _among_top(k: int) -> Weigh:
     return lambda ranks, length: ranks > length - k
 
@@ -98,9 +94,13 @@ class Lists:
             return Projection("projection", _PROJECTION_REACH), span.clamp(min=1).to(self.x.dtype)
         return Projection("projection", _PROJECTION_REACH / span), None
 
+    def _times(self, factor: Tensor | None) -> Tensor:
+        limit = torch.finfo(self.x.dtype).max
+        return self.x if factor is None else (self.x * factor).clamp(-limit, limit)
+
     def _stretched(self, span: Tensor | float = 1.0) -> tuple[Tensor, Method]:
         method, factor = self._softness(span)
-        return self.x if factor is None else self.x * factor, method
+        return self._times(factor), method
 
     def _weights(self, weigh: Weigh) -> Tensor:
         n, dtype = self.x.shape[1], self.x.dtype
@@ -109,11 +109,9 @@ class Lists:
         return torch.where(self.real, weigh((self.ranks + 1).to(dtype), self.length), 0).to(dtype)
 
     def _by_item(self, soft: Tensor, hard: Tensor) -> Tensor:
-        return (
-            soft
-            if self.count is None
-            else (torch.where(self.soft, soft, hard) * self.poison).gather(1, self.slots)
-        )
+        if self.count is None:
+            return soft
+        return (torch.where(self.soft, soft, hard) * self.poison).gather(1, self.slots)
 
     def spread(self, weigh: Weigh) -> Tensor:
         """Each item's share of weights between 0 and 1. Padding gets 0."""
@@ -121,7 +119,7 @@ class Lists:
         return self._by_item(self._run("spread", *self._stretched(), weights), weights)
 
     def rank(self) -> Tensor:
-        weights = self._weights(_ranks)
+        weights = self._weights(lambda ranks, _: ranks)
         stretched = self._stretched(self.x.shape[1] if self.count is None else self.count)
         return self._by_item(self._run("spread", *stretched, weights), weights)
 
@@ -143,7 +141,7 @@ class Lists:
             values = self._run("sort", self.x, method)
         else:
             factor = 1 / factor if isinstance(method, Projection) else factor  # it divides the ranks by τ
-            values = self._run("sort", self.x * factor, method) / factor
+            values = self._run("sort", self._times(factor), method) / factor
         if self.count is None:
             return values
         hard = torch.where(self.real, self.x.scatter(1, self.slots, self.original), 0)

@@ -44,6 +44,10 @@ class Network(NamedTuple):
     temperature: float
     distribution: str
 
+    def limit(self, dtype: torch.dtype) -> float:
+        """Scores are clamped to this size, so that their gaps stay finite when counted in temperatures."""
+        return torch.finfo(dtype).max / 16 * min(self.temperature, 1)
+
     def _arguments(self, gaps: Tensor, scales: Tensor) -> Tensor:
         """Minus the arguments of F for the shares that a wire keeps and takes."""
         if self.distribution == "logistic_phi":
@@ -81,8 +85,7 @@ class Network(NamedTuple):
 
             return torch.cat([*gaps, x], 1), pull_back
 
-        limit = torch.finfo(x.dtype).max / 4 * min(self.temperature, 1)  # the arguments must stay finite
-        x = x.clamp(-limit, limit).view(batch, 1, 1, n)
+        x = x.clamp(-self.limit(x.dtype), self.limit(x.dtype)).view(batch, 1, 1, n)
         states = fused(x, sweep, lambda x: sweep(x)[0]) if is_eager(x) else sweep(x)[0]
         gaps, values = states.split([len(picks), 1], 1)
         return values, sources, self._arguments(gaps, scales)

@@ -84,7 +84,9 @@ class RankingLoss(ListLoss):
 
         def kernel(x: Tensor, needs_gradient: bool) -> Linearised:
             check_memory(method, "loss", x, fused=True)
-            losses, gradients, _ = ranking_loss(method, LabelledLists.of(x, labels, mask), needs_gradient)
+            losses, gradients, _ = ranking_loss(
+                method, LabelledLists.of(method, x, labels, mask), needs_gradient
+            )
             shape = x.shape
             if self.reduction == "none":
                 each = torch.from_numpy(losses.reshape(shape[:-1]))
@@ -112,7 +114,7 @@ class RankingLoss(ListLoss):
                 return None
             method = method._replace(temperature=temperature.item())
         check_memory(method, "loss", scores, fused=True)
-        lists = LabelledLists.of(scores, labels, mask)
+        lists = LabelledLists.of(method, scores, labels, mask)
         losses, gradients, _ = ranking_loss(method, lists, True)
 
         def hessian_sum(weights: Tensor) -> Tensor:

@@ -192,6 +192,7 @@ def test_a_huge_score_leaves_the_others_their_order(method, sentinel):
     ranks = soft_rank(x, method, temperature=0.01)
     assert_close(ranks, torch.tensor([3.0, 1.0, 2.0, 4.0]), atol=0.03, rtol=0)
     assert torch.autograd.grad(ranks[0], x)[0].isfinite().all()
+    assert_close(soft_rank(x, method, temperature=torch.tensor(0.01)), ranks)
 
 
 @every_operator

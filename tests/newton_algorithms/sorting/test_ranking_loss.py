@@ -118,3 +118,9 @@ def test_threads_share_the_batch_without_changing_the_result():
     finally:
         torch.set_num_threads(before)
     assert_close(*results)
+
+
+def test_a_score_at_the_end_of_the_range_acts_like_any_distant_one():
+    loss, labels = RankingLoss(temperature=0.01), torch.arange(4)
+    lists = [torch.tensor([low, 0.02, 0.0, 0.05]) for low in (torch.finfo().min, -1e9)]
+    assert_close(*(loss.derivatives(x, labels)[:2] for x in lists))
