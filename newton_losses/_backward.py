@@ -28,8 +28,8 @@ def _refuse_second_derivative() -> None:
 class Redirect(torch.autograd.Function):
     """Copies `y`, and turns the ordinary gradient that comes back into the direction: no extra pass.
 
-    The second output is a zero. Added to the loss, it brings back the gradient from above, which a
-    loss weight or a GradScaler has multiplied into the first.
+    The second output is two zeros, for `tapped` to add to the loss. They bring back the loss's value, and the
+    gradient from above, which a loss weight or a GradScaler has multiplied into the first output's.
     """
 
     @staticmethod
@@ -48,27 +48,33 @@ class Redirect(torch.autograd.Function):
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
             ctx.stepper, ctx.call = STEPPERS[handle], Call((count, size), mask, training)
-        return y.clone(), y.new_zeros((), dtype=torch.promote_types(y.dtype, torch.float32))
+        return y.clone(), y.new_zeros(2, dtype=torch.float64)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = upstream if ctx.tap else None
+    def backward(ctx: Any, gradient: Tensor | None, echo: Tensor | None) -> tuple[Tensor | None, ...]:
+        echo = echo if ctx.tap else None
         if torch.compiler.is_compiling():
-            result = _opaque_redirect(gradient, upstream, *ctx.saved_tensors, *ctx.options)
+            result = _opaque_redirect(gradient, echo, *ctx.saved_tensors, *ctx.options)
         elif gradient is None:
             if ctx.tap:
                 raise ValueError(IGNORES_Y)
             result = None
         else:
             _refuse_second_derivative()
-            result = _redirect(ctx.stepper, ctx.call, gradient, upstream)
+            result = _redirect(ctx.stepper, ctx.call, gradient, echo)
         return result, None, None, None, None, None, None
 
 
-def _redirect(stepper: Stepper, call: Call, gradient: Tensor, upstream: Tensor | None) -> Tensor:
+def tapped(value: Tensor, zeros: Tensor) -> Tensor:
+    """`value`, joined to `Redirect`'s zeros so that their gradient is (u, u·value) for u from above."""
+    seen = value.detach().double().nan_to_num(0.0, 0.0, 0.0)
+    return value + (zeros * torch.stack([torch.ones_like(seen), seen])).sum().to(value.dtype)
+
+
+def _redirect(stepper: Stepper, call: Call, gradient: Tensor, echo: Tensor | None) -> Tensor:
     scale: Scalar
-    if upstream is not None:
-        scale = read(upstream.double())
+    if echo is not None:
+        scale, call.loss = read(echo[0]), echo[1] / echo[0]
     else:
         scale = stepper.grad_scale() if callable(stepper.grad_scale) else stepper.grad_scale
     count = call.shape[0] if stepper.reduction == "mean" else 1
@@ -81,14 +87,14 @@ def _redirect(stepper: Stepper, call: Call, gradient: Tensor, upstream: Tensor |
 @torch.library.custom_op("newton_losses::redirect", mutates_args=())
 def _opaque_redirect(
     gradient: Tensor,
-    upstream: Tensor | None,
+    echo: Tensor | None,
     mask: Tensor | None,
     handle: int,
     count: int,
     size: int,
     training: bool,
 ) -> Tensor:
-    return _redirect(STEPPERS[handle], Call((count, size), mask, training), gradient, upstream).contiguous()
+    return _redirect(STEPPERS[handle], Call((count, size), mask, training), gradient, echo).contiguous()
 
 
 @_opaque_redirect.register_fake
@@ -106,6 +112,7 @@ class Attach(torch.autograd.Function):
     def forward(
         ctx: Any, y: Tensor, value: Tensor, stepper: Stepper, call: Call, derive: Derivatives
     ) -> Tensor:
+        call.loss = value.detach()
         ctx.inputs = stepper, call, derive, y.shape, y.dtype
         return value.clone()
 

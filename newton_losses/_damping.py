@@ -13,6 +13,8 @@ from ._state import State
 _SPIKE_FACTOR = 1e4
 _MEMORY_STEPS = 2000.0
 _WARM_UP_STEPS = 4
+# A batch with an ordinary loss counts as at most this many times the running mean.
+_LEEWAY = 4.0
 
 _NOISE_RATE = 0.02
 _NOISE_FACTOR = 30.0
@@ -38,13 +40,35 @@ def _running_mean(state: State, mean: Scalar, value: Scalar) -> Scalar:
     return mean + (value - mean) / minimum(state.steps + 1, _MEMORY_STEPS)
 
 
-def advance(state: State, squares: Tensor, total: Scalar) -> State:
-    """Take in a batch's squared gradient norms, whose sum is `total`."""
+def advance(state: State, squares: Tensor, total: Scalar, loss: Scalar) -> State:
+    """Take in a batch's squared gradient norms, whose sum is `total`, and its mean loss (NaN if unknown).
+
+    Frequent spikes must not lift the bound until they pass, and yet rare events must. An event brings a loss
+    as unusual as its gradient, and a numerical spike does not. So a batch counts only as far as its loss
+    vouches for it, or as the batches before it were as large.
+    """
     bound = spike_bound(state)
     capped = total if (total <= bound) is True else read(squares.clamp(max=bound).sum())
-    mean = _running_mean(state, state.mean_square, capped / squares.shape[0])
-    mean = where(state.steps < _WARM_UP_STEPS, state.mean_square, mean)
-    return state._replace(steps=state.steps + 1, mean_square=mean)
+    level = capped / squares.shape[0]
+    surprise, state = _surprise(state, loss)
+    credible = state.mean_square * maximum(_LEEWAY * 2**state.streak, surprise * surprise)
+    mean = _running_mean(state, state.mean_square, minimum(level, credible))
+    return state._replace(
+        steps=state.steps + 1,
+        mean_square=where(state.steps < _WARM_UP_STEPS, state.mean_square, mean),
+        streak=where(level > credible, state.streak + 1, 0.0),
+    )
+
+
+def _surprise(state: State, loss: Scalar) -> tuple[Scalar, State]:
+    """How many times further than usual the loss lies above its least value. Unlimited, if it is unknown."""
+    known = abs(loss) < math.inf
+    least = where(known, minimum(loss, state.least_loss), state.least_loss)
+    excess = where(known, loss - least, 0.0)
+    surprise = where(known, minimum(excess / (state.excess_loss + TINY), _SPIKE_FACTOR), _SPIKE_FACTOR)
+    excess = minimum(excess, _SPIKE_FACTOR * (state.excess_loss + abs(least)))
+    usual = _running_mean(state, state.excess_loss, excess)
+    return surprise, state._replace(least_loss=least, excess_loss=usual)
 
 
 def noise_damping(state: State, unit_curvature: Tensor) -> tuple[Scalar, State]:

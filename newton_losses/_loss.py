@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._autograd import AutogradHessian, differentiate
-from ._backward import IGNORES_Y, Attach, Derivatives, Redirect
+from ._backward import IGNORES_Y, Attach, Derivatives, Redirect, tapped
 from ._contract import mask_position, offers_derivatives, reduce_losses, resolve_reduction
 from ._curvature import CURVATURES
 from ._curvature._mean_hessian import DENSE_LIMIT
@@ -128,11 +128,11 @@ class NewtonLoss(NewtonModule):
     def _redirected(self, y: Tensor, batch_axes: int, arguments: Arguments) -> Tensor:
         """The loss, with its ordinary backward pass supplying the gradients."""
         mask, handle = self._mask(y, arguments), self._stepper.handle
-        copy, zero = Redirect.apply(y, mask, handle, *as_rows(y, batch_axes), self.training, True)
+        copy, zeros = Redirect.apply(y, mask, handle, *as_rows(y, batch_axes), self.training, True)
         value = self._evaluate(copy, batch_axes, arguments)
         if not value.requires_grad:
             raise ValueError(IGNORES_Y)
-        return value + zero.to(value.dtype)
+        return tapped(value, zeros)
 
     def _fused(
         self, y: Tensor, batch_axes: int, call: Call, arguments: Arguments

@@ -1,5 +1,6 @@
 """What automatic damping remembers between steps, and its stored form."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from ._scalars import Scalar, read, where
 
 _FORMAT_VERSION = 1
-_SCALARS = 4
+_SCALARS = 7
 
 
 class State(NamedTuple):
@@ -17,6 +18,9 @@ class State(NamedTuple):
     Attributes:
         steps: Steps taken with a finite, non-zero gradient.
         mean_square: Running mean of ‖gᵢ‖², with spikes capped.
+        streak: How many batches in a row have been larger than their loss explains.
+        least_loss: The least mean loss of a batch so far.
+        excess_loss: Running mean of the loss above that.
         noise: Running distance between successive Hessians of unit norm.
         correction: Running mean of ‖dᵢ − gᵢ‖² before the trust region.
         previous: The last Hessian at unit norm, or its sketch, flattened. NaN stands for none.
@@ -24,6 +28,9 @@ class State(NamedTuple):
 
     steps: Scalar = 0.0
     mean_square: Scalar = 0.0
+    streak: Scalar = 0.0
+    least_loss: Scalar = math.inf
+    excess_loss: Scalar = 0.0
     noise: Scalar = 1.0
     correction: Scalar = 0.0
     previous: Tensor | None = None

@@ -38,11 +38,15 @@ def is_finite_number(value: Any) -> bool:
 
 @dataclass(slots=True)
 class Call:
-    """One forward pass. `start` is the state that its first backward pass met, which later ones reuse."""
+    """One forward pass, with its reduced `loss` where that is known.
+
+    `start` is the state that its first backward pass met, which later ones reuse.
+    """
 
     shape: tuple[int, int]
     mask: Tensor | None
     training: bool
+    loss: Tensor | None = None
     start: State | None = None
 
 
@@ -134,7 +138,9 @@ class Stepper:
             return gradients, sum(counts), start, None
         rows = gradients
         if finite is not True:  # a device decides without us, so keep its solve harmless either way
-            rows, squares, all_squares, total = (where(finite, x, 0.0) for x in (rows, squares, all_squares, total))
+            rows, squares, all_squares, total = (
+                where(finite, x, 0.0) for x in (rows, squares, all_squares, total)
+            )
 
         state = start = start.to(rows.device)
         if self.damping is None:
@@ -146,8 +152,22 @@ class Stepper:
             )
         )
         if self.damping is None:
-            state = advance(solution.state, all_squares, total).unless(total == 0, start)
+            state = advance(
+                solution.state, all_squares, total, self._mean_loss(call, group, sum(counts))
+            ).unless(total == 0, start)
         directions = solution.directions if mask is None else solution.directions * mask
         directions = where(finite, directions, gradients)
         info = StepInfo(gradients, directions, solution.damping, solution.eigenvalues)
         return directions, sum(counts), state, info
+
+    def _mean_loss(self, call: Call, group: Group, count: int) -> Scalar:
+        if call.loss is None:
+            return math.nan
+        own = call.loss if call.loss.ndim == 0 else call.loss.sum(dtype=torch.float64)
+        weight = call.shape[0] if self.reduction == "mean" else 1
+        if not group.shared:
+            return read(own if own.is_cpu else own.double()) * weight / count
+        total = (
+            own.double() * weight if weight else own.new_zeros((), dtype=torch.float64)
+        )  # an empty mean is NaN
+        return read(group.sum(total)) / count

@@ -68,6 +68,28 @@ def test_a_spike_is_absorbed_whatever_the_first_batch_held(curvature, count, fir
     assert 0.05 * ordinary < gradient(criterion, y, calm).norm() < 2 * ordinary
 
 
+@pytest.mark.parametrize("curvature", CURVATURES)
+def test_frequent_spikes_that_the_loss_does_not_show_stay_absorbed(curvature):
+    def loss(y, steepness):  # the value is that of a steepness of 1
+        return y.square() + (steepness - 1) * (y - y.detach())
+
+    criterion, sizes = NewtonLoss(loss, curvature), []
+    for step in range(400):
+        steepness = torch.ones(20, 1)
+        steepness[0] = 10 ** (6 * torch.rand(())) if step % 10 == 9 else 1
+        sizes.append(gradient(criterion, torch.randn(20, 1), steepness).norm())
+    assert max(sizes) < 40 * sizes[0]
+
+
+@pytest.mark.parametrize("curvature", CURVATURES)
+@pytest.mark.parametrize("count", [1, 16])
+def test_gradients_that_grow_for_good_are_let_through(curvature, count):
+    criterion, y = NewtonLoss(lambda y, slope: 1 + slope * y, curvature), torch.zeros(count)
+    for slope in [1e-6] * 50 + [1.0] * 60:
+        found = gradient(criterion, y, slope)
+    assert found.sum() > 0.2
+
+
 def learn_constant(loss, targets, start, rate):
     """The mean of a lone parameter over the second half of a run of Adam on the rows of `targets`."""
     value, first, second, tail = start, 0.0, 0.0, []
@@ -98,7 +120,8 @@ def test_the_rate_of_rare_events_is_learned(curvature, at_prior, rate, count, st
     targets = (torch.rand(steps, count, 1) < rate).float()
     start, loss = math.log(rate / (1 - rate)) if at_prior else 0.0, F.binary_cross_entropy_with_logits
     plain = learn_constant(loss, targets, start, 0.05)
-    damped = learn_constant(NewtonLoss(loss, curvature), targets, start, 0.05)
+    shifted = NewtonLoss(lambda y, target: loss(y, target) + (10 if at_prior else -10), curvature)
+    damped = learn_constant(shifted, targets, start, 0.05)
     assert math.exp(damped) == pytest.approx(math.exp(plain), rel=tolerance)
 
 

@@ -178,7 +178,7 @@ def test_a_copy_continues_exactly_and_on_its_own(kind, duplicate):
 
 
 def test_the_stored_format():
-    stored = torch.tensor([1, 100, 4, 0.5, 0.25, 1], dtype=torch.float64)
+    stored = torch.tensor([1, 100, 4, 0, 0.1, 0.2, 0.5, 0.25, 1], dtype=torch.float64)
     criterion = NewtonLoss(lambda y: 2 * y, "sample_fisher").eval()
     criterion.load_state_dict({"_extra_state": stored})
     assert gradient(criterion, torch.zeros(1)) == 2 * 4 / (2**2 + 4)
