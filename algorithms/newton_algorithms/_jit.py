@@ -15,6 +15,7 @@ import torch
 
 # Below this estimate of a call's serial time, waking the other threads costs more than it saves.
 _THREADING_MICROSECONDS = 30.0
+_SHARED = Path(__file__).with_name("_lanes")  # any kernel may inline these
 
 _launch_lock = threading.Lock()
 _threads_usable: bool | None = None  # None until Numba's threads have been launched
@@ -22,7 +23,8 @@ _threads_usable: bool | None = None  # None until Numba's threads have been laun
 
 @functools.cache
 def _source_digest(folder: Path) -> str:
-    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in sorted(folder.glob('*.py')))):08x}"
+    paths = [path for source in (folder, _SHARED) for path in sorted(source.glob("*.py"))]
+    return f"_{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from newton_algorithms import _jit
+
 KERNEL = """
 import numba
 import numpy as np
@@ -56,6 +58,15 @@ def test_two_processes_fill_the_cache_and_a_changed_helper_renews_it(start, tmp_
     assert output(start(code)) == ["999000", "0"]
     (tmp_path / "helper.py").write_text(HELPER.format(4))
     assert output(start(code))[0] == "1998000"
+
+
+def test_a_change_to_the_shared_lanes_renews_the_cache(tmp_path, monkeypatch):
+    assert (_jit._SHARED / "vector.py").exists()
+    monkeypatch.setattr(_jit, "_SHARED", tmp_path)
+    digest, elsewhere = _jit._source_digest.__wrapped__, tmp_path / "kernels"
+    before = digest(elsewhere)
+    (tmp_path / "vector.py").write_text("WIDTH = 16")
+    assert digest(elsewhere) != before
 
 
 def test_an_install_with_nowhere_to_cache(start, tmp_path):

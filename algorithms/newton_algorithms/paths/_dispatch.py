@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._operator import define_operator
 from . import _definition, _fused
 from ._costs import batch_shape, invalid_costs, rows_shape, unreachable_target
 from ._definition import Problem
 from ._exact import solve
-from ._operator import define_operator
 from ._topology import Topology, topology_of
 
 Backend = Callable[..., tuple[Tensor, Tensor, Tensor]]

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._operator import define_operator
 from ._costs import batch_shape, invalid_costs, prepare, rows_shape, unreachable_target
 from ._dijkstra import INVALID, dijkstra
 from ._graph import Graph
 from ._grid import Grid
-from ._operator import define_operator
 from ._topology import Topology, topology_of
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._jit import Kernel, jit
+from .._lanes.vector import WIDTH
 from ._definition import Problem
-from ._lanes import WIDTH
 from ._sweeps import FAR, relax, relax_adjoint, trace, trace_adjoint
 
 Array = np.ndarray

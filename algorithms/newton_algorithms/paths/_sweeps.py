@@ -1,6 +1,6 @@
 """The fused sweeps of relaxed Bellman-Ford over one block of problems, and their adjoints.
 
-Arrays hold `Lanes`, and a history keeps step t in its row t modulo the number of rows. The prefix `d_` marks
+Arrays hold lanes, and a history keeps step t in its row t modulo the number of rows. The prefix `d_` marks
 a derivative of ⟨cotangent, result⟩. `graph` is (starts, tails, slots, source, target, the source's slot).
 """
 
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from ._lanes import constant, decay, if_less, is_zero, pointer
+from .._lanes.vector import where
+from ._dual import decay
+from ._pointers import constant, is_zero, pointer
 
 Array = np.ndarray
 
@@ -25,7 +27,7 @@ def _soft_minimum(arcs: Any, v: int, distance: Any, beta: Any, far: Any) -> Any:
     least, zero = far, constant(cost, 0.0)
     for a in range(starts[v], starts[v + 1]):
         offer[a] = x = distance[tails[a]] + cost[slots[a]]
-        least = if_less(x, least, x, least)
+        least = where(x < least, x, least)
     if is_zero(far - least):
         return zero, far
     total = excess = zero
@@ -34,7 +36,7 @@ def _soft_minimum(arcs: Any, v: int, distance: Any, beta: Any, far: Any) -> Any:
         weight[a] = w = decay(beta * gap)
         total += w
         excess += w * gap
-    share = if_less(least, far, constant(cost, 1.0) / total, zero)
+    share = where(least < far, constant(cost, 1.0) / total, zero)
     return share, least + excess * share
 
 
@@ -135,7 +137,7 @@ def trace(
             flow[slot] = zero
         flow[source_slot], absorbed = last_mass[source], True
         for v in range(nodes):
-            last_mass[v] = p = if_less(last_mass[v], constant(weight, _NEGLIGIBLE), zero, last_mass[v])
+            last_mass[v] = p = where(last_mass[v] < constant(weight, _NEGLIGIBLE), zero, last_mass[v])
             if v != source and not is_zero(p):
                 absorbed = False
                 for a in range(starts[v], starts[v + 1]):
@@ -149,7 +151,7 @@ def trace(
         running[0] = last_running
         if is_while:
             still = last_running / (one + decay(beta * unvisited[source_slot]))
-            running[0] = if_less(constant(weight, HALT), still, still, zero)
+            running[0] = where(constant(weight, HALT) < still, still, zero)
         if absorbed or is_zero(running[0]):
             return t
     return steps
@@ -182,7 +184,7 @@ def trace_adjoint(
         if is_while:
             go_on = one / (one + decay(beta * unvisited[source_slot]))
             d_unvisited[source_slot] += d_running * running[0] * beta * (one - go_on)
-            d_running = d_running * if_less(zero, running[0], go_on, zero)
+            d_running = d_running * where(zero < running[0], go_on, zero)
         for slot in range(size):
             d_running += cotangent[slot] * flow[slot] * last_unvisited[slot]
             d_newly = last_running[0] * cotangent[slot] - d_unvisited[slot]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._dispatch import is_fusable
+from .._dispatch import is_fusable
 
 
 def average_ranks(labels: Tensor, mask: Tensor | None) -> Tensor:

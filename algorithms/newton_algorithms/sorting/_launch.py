@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._dispatch import Linearised
+from .._dispatch import Linearised
+from .._lanes.vector import WIDTH
 from ._kernels.comparators import CODES
-from ._kernels.lanes import WIDTH
 from ._kernels.network_loss import network_loss
 from ._kernels.network_operators import network_operator
 from ._kernels.operations import OPERATIONS

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._dispatch import fused, is_fusable
+from .._dispatch import fused, is_fusable
 from ._distributions import LOG_ZERO
 from ._launch import operate
 from ._memory import check_memory

@@ -6,8 +6,8 @@ import os
 import torch
 from torch import Tensor
 
-from ._dispatch import is_concrete
-from ._kernels.lanes import WIDTH
+from .._dispatch import is_concrete
+from .._lanes.vector import WIDTH
 from ._methods import Method
 from ._wiring import NETWORKS, depth
 

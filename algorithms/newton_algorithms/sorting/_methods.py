@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_choice, check_positive
-from ._dispatch import is_concrete
+from .._dispatch import is_concrete
 from ._distributions import DISTRIBUTIONS
 from ._networks import Network
 from ._projection import Projection

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_count
-from ._dispatch import is_fusable
+from .._dispatch import is_fusable
 from ._hard_ranks import average_ranks
 from ._list_loss import ListLoss
 from ._methods import Temperature, require_matrix

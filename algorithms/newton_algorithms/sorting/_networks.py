@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._dispatch import Linearised, fused, is_eager
+from .._dispatch import Linearised, fused, is_eager
 from ._distributions import DISTRIBUTIONS, LOG_ZERO, PHI_OFFSET
 from ._wiring import partners
 

@@ -1,46 +1,36 @@
 """Projection onto the permutahedron, defined in torch around one call of the pooling solver on the host."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._operator import define_operator
 from ._kernels.projection import find_blocks
 
-_library = torch.library.Library("newton_algorithms", "FRAGMENT")
-_library.define("blocks(Tensor excess, Tensor count) -> Tensor")
 
-
-def _blocks(excess: Tensor, count: Tensor) -> Tensor:
+def _find_blocks(excess: Tensor, count: Tensor) -> Tensor:
     """The first position of each position's block, in the rising isotonic regression of each row."""
-    firsts = np.tile(np.arange(excess.shape[1]), (len(excess), 1))
-    rows = np.ascontiguousarray(excess.numpy(force=True), np.float64)
+    rows = np.ascontiguousarray(excess.numpy(force=True), np.float64).reshape(-1, excess.shape[-1])
+    firsts = np.tile(np.arange(rows.shape[1]), (len(rows), 1))
     find_blocks(rows, count.numpy(force=True).flatten(), firsts)
-    return torch.from_numpy(firsts).to(excess.device)
+    return torch.from_numpy(firsts.reshape(excess.shape)).to(excess.device)
 
 
-def _batched_blocks(info: Any, dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-    excess, count = (
-        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-        for x, dim in zip(inputs, dims, strict=True)
-    )
-    return torch.ops.newton_algorithms.blocks(excess.flatten(0, 1), count.flatten(0, 1)).view(excess.shape), 0
-
-
-_library.impl("blocks", _blocks, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "newton_algorithms::blocks",
+_blocks = define_operator(
+    "blocks",
+    "(Tensor excess, Tensor count) -> Tensor",
+    _find_blocks,
     lambda excess, _: excess.new_empty(excess.shape, dtype=torch.long),
-    lib=_library,
+    batched=2,
 )
-torch.library.register_vmap("newton_algorithms::blocks", _batched_blocks, lib=_library)
 
 
 def _project(point: Tensor, vertex: Tensor, count: Tensor) -> Tensor:
     """The nearest mix of the permutations of `vertex` to `point`. Both are in rising order."""
     excess = point - vertex
-    blocks = torch.ops.newton_algorithms.blocks(excess.detach(), count)
+    blocks = _blocks(excess.detach(), count)
     excess = excess - excess.gather(1, blocks)  # a shared offset would cost the mean its digits
     sums = torch.zeros_like(excess).scatter_add(1, blocks, excess)
     sizes = torch.zeros_like(excess).scatter_add(1, blocks, torch.ones_like(excess))

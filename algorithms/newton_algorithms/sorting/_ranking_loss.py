@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._dispatch import Linearised, fused, is_fusable
+from .._dispatch import Linearised, fused, is_fusable
 from ._distributions import LOG_ZERO
 from ._launch import LabelledLists, ranking_loss
 from ._list_loss import ListLoss

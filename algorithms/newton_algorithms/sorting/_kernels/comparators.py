@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._lanes.elementary import absolute, arctan, erfcx, helper, inline, largest, sqrt
+from ..._lanes.vector import where, zeros
 from .._distributions import DISTRIBUTIONS, PHI_OFFSET
-from .elementary import absolute, arctan, erfcx, helper, inline, largest, sqrt
-from .lanes import where, zeros
 from .wide import exp_like, lift, narrow
 
 CODES = {name: code for code, name in enumerate(DISTRIBUTIONS)}

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .elementary import helper
+from ..._lanes.elementary import helper
 
 
 @helper

@@ -12,10 +12,10 @@ import numpy as np
 from numba import prange
 
 from ..._jit import Kernel, jit
+from ..._lanes.elementary import helper, inline, surprise
+from ..._lanes.vector import WIDTH, lane, where, with_lane, zero_for, zeros
 from .comparators import FIRST, HIGH, LOW, STOP, Tape, carry, carry_back, compare, new_tape, pull_back
-from .elementary import helper, inline, surprise
 from .labels import read_list
-from .lanes import WIDTH, lane, where, with_lane, zero_for, zeros
 from .wide import lift, log_of, narrow, one_for, underflowed
 
 _DOMINANT = 0.75

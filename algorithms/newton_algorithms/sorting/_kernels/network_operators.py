@@ -6,9 +6,9 @@ import numpy as np
 from numba import prange
 
 from ..._jit import Kernel, jit
+from ..._lanes.elementary import helper
+from ..._lanes.vector import WIDTH, lane, where, with_lane, zero_for, zeros
 from .comparators import carry, carry_back, compare, mix, new_tape, pull_back
-from .elementary import helper
-from .lanes import WIDTH, lane, where, with_lane, zero_for, zeros
 from .operations import LOG_SPREAD, MATRIX, SORT
 from .wide import lift, log_of, narrow, one_for, underflowed
 

@@ -6,8 +6,8 @@ import numpy as np
 from numba import prange
 
 from ..._jit import Kernel, jit
-from .elementary import helper
-from .lanes import zeros
+from ..._lanes.elementary import helper
+from ..._lanes.vector import zeros
 
 
 @helper

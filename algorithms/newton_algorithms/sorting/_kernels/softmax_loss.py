@@ -12,9 +12,9 @@ import numpy as np
 from numba import prange
 
 from ..._jit import Kernel, jit
-from .elementary import exp, helper, log, surprise, total
+from ..._lanes.elementary import exp, helper, log, surprise, total
+from ..._lanes.vector import WIDTH, where, zero_for, zeros
 from .labels import read_list
-from .lanes import WIDTH, where, zero_for, zeros
 from .softmax_rows import add_by_gap, drain_to_items, ranks_from, softmax, sort_list, tolls
 
 

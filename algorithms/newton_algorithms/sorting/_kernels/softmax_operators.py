@@ -6,8 +6,8 @@ import numpy as np
 from numba import prange
 
 from ..._jit import Kernel, jit
-from .elementary import total
-from .lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from ..._lanes.elementary import total
+from ..._lanes.vector import WIDTH, lane, where, with_lane, zero_for, zeros
 from .operations import MATRIX, SORT, SPREAD
 from .softmax_rows import add_by_gap, drain_to_items, ranks_from, softmax, sort_list
 

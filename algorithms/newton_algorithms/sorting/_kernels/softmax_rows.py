@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._lanes.elementary import exp, helper, inline, total
+from ..._lanes.vector import WIDTH, where, with_lane
 from .._softmax import WIDEST_GAP
-from .elementary import exp, helper, inline, total
-from .lanes import WIDTH, where, with_lane
 
 
 @helper

@@ -1,10 +1,10 @@
 """A Numba type for eight numbers in SIMD registers, which kernels use as if it were one number.
 
-The loops of a sorting network are too short and too indirect for LLVM to vectorise unaided.
+The loops over wires and arcs are too short and too indirect for LLVM to vectorise unaided.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ WIDTH = 8
 class Lanes(types.Type):
     """Arithmetic and comparisons act on each lane. A scalar operand takes the lanes' precision."""
 
-    def __init__(self, dtype: Any, width: int = WIDTH) -> None:
-        self.dtype, self.width = dtype, width
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
         super().__init__(f"{type(self).__name__}({dtype})")
 
 
@@ -30,8 +30,8 @@ class LanesModel(models.PrimitiveModel):
     """Stored as a packed struct, so that arrays of lanes need no more alignment than Numba gives."""
 
     def __init__(self, manager: Any, lanes: Lanes) -> None:
-        element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
+        vector = ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), WIDTH)
+        super().__init__(manager, lanes, vector if type(lanes) is Lanes else ir.ArrayType(vector, 2))
 
     def get_data_type(self) -> Any:
         return ir.LiteralStructType([self.be_type], packed=True)
@@ -43,7 +43,16 @@ class LanesModel(models.PrimitiveModel):
         return builder.extract_value(value, 0)
 
 
-def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -> Any:
+def parts(builder: Any, x: Any) -> list[Any]:
+    """The LLVM vectors of a value: itself if it is plain, and two if it is a `Pair`."""
+    return [x] if isinstance(x.type, ir.VectorType) else cgutils.unpack_tuple(builder, x)
+
+
+def assemble(builder: Any, vectors: Sequence[Any]) -> Any:
+    return vectors[0] if len(vectors) == 1 else cgutils.pack_array(builder, vectors)
+
+
+def spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -> Any:
     if isinstance(source, Lanes):
         return value
     blank = context.get_value_type(lanes)(ir.Undefined)
@@ -68,7 +77,7 @@ def _define(function: Any, emit: Callable[..., Any], *, compares: bool = False) 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes: Any = _lanes_among(*signature.args)
         pairs = zip(values, signature.args, strict=True)
-        return emit(builder, *(_spread(context, builder, value, kind, lanes) for value, kind in pairs))
+        return emit(builder, *(spread(context, builder, value, kind, lanes) for value, kind in pairs))
 
     type_callable(function)(lambda context: result)
     for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
@@ -119,13 +128,9 @@ def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
     lanes: Any = a if isinstance(a, Lanes) else b
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        repeated = [lane % WIDTH for lane in range(lanes.width)]
-        indices = ir.VectorType(cgutils.int32_t, lanes.width)(repeated)
-        return builder.select(
-            builder.shuffle_vector(values[0], values[0], indices),
-            _spread(context, builder, values[1], a, lanes),
-            _spread(context, builder, values[2], b, lanes),
-        )
+        x, y = spread(context, builder, values[1], a, lanes), spread(context, builder, values[2], b, lanes)
+        choices = zip(parts(builder, x), parts(builder, y), strict=True)
+        return assemble(builder, [builder.select(values[0], *choice) for choice in choices])
 
     return lanes(condition, a, b), emit
 
@@ -149,9 +154,9 @@ def with_lane(typing: Any, x: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         indices = ir.VectorType(cgutils.int32_t, WIDTH)(list(range(WIDTH)))
         chosen = builder.icmp_signed(
-            "==", indices, _spread(context, builder, values[1], index, Lanes(types.int32))
+            "==", indices, spread(context, builder, values[1], index, Lanes(types.int32))
         )
-        return builder.select(chosen, _spread(context, builder, values[2], value, x), values[0])
+        return builder.select(chosen, spread(context, builder, values[2], value, x), values[0])
 
     return x(x, index, value), emit
 

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 
-from .lanes import WIDTH, lane, lanewise, llvm_function, where
+from .vector import WIDTH, lane, lanewise, llvm_function, where
 
 inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -21,6 +21,8 @@ largest = lanewise(lambda builder, x, info: x.type(float(info.max)))
 # Sums of products keep their precision down to here, although their smallest terms have underflowed.
 smallest_exact = lanewise(lambda builder, x, info: x.type(float(info.tiny / info.eps)))
 _bias = lanewise(lambda builder, x, info: x.type(float(info.maxexp - 1)))
+# Adding this rounds a small number, and leaves it in the lowest bits.
+_rounder = lanewise(lambda builder, x, info: x.type(2.0**info.nmant))
 
 
 def _integers(info: np.finfo) -> Any:
@@ -28,9 +30,8 @@ def _integers(info: np.finfo) -> Any:
 
 
 @lanewise
-def _from_exponent_bits(builder: Any, x: Any, info: np.finfo) -> Any:
-    # Adding 2^nmant leaves a small whole number in the lowest bits.
-    bits = builder.bitcast(builder.fadd(x, x.type(2.0**info.nmant)), _integers(info))
+def _low_bits_as_exponent(builder: Any, x: Any, info: np.finfo) -> Any:
+    bits = builder.bitcast(x, _integers(info))
     return builder.bitcast(builder.shl(bits, bits.type(info.nmant)), x.type)
 
 
@@ -71,7 +72,7 @@ _erfcx_ratio = _polynomial(_scaled_erfcx, {32: 10, 64: 22})
 @inline
 def power_of_two(whole: Any) -> Any:
     """2 to a whole power, or 0 where that underflows."""
-    return _from_exponent_bits(np.maximum(whole + _bias(whole), 0))
+    return _low_bits_as_exponent(np.maximum(whole + _bias(whole), 0) + _rounder(whole))
 
 
 @inline
@@ -86,6 +87,15 @@ def split_exp(x: Any) -> Any:
     whole = rint(power)
     t = np.minimum(np.maximum(2 * (power - whole), -1), 1)  # a fused subtraction can leave more, for huge x
     return 1 + t * _expm1_ratio(t), whole
+
+
+@inline
+def unguarded_exp(x: Any) -> Any:
+    """Faster than `exp`, but meaningless where that underflows."""
+    shift = _rounder(x) + _bias(x)
+    shifted = x * (1 / LN2) + shift
+    t = 2 * (shift - shifted) + x * (2 / LN2)
+    return (1 + t * _expm1_ratio(t)) * _low_bits_as_exponent(shifted)
 
 
 @inline

@@ -1,0 +1,1 @@
+"""The SIMD numbers that the kernels of every algorithm compute with."""
