@@ -36,7 +36,7 @@ def is_fusable(x: Tensor) -> bool:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Any, definition: Any) -> Tensor:
-        result, ctx.pull_back = kernel(x, True)
+        result, ctx.pull_back = kernel(x)
         ctx.definition = definition
         ctx.save_for_backward(x)
         return result
@@ -55,9 +55,9 @@ class _Fused(torch.autograd.Function):
 
 
 def fused(
-    x: Tensor, kernel: Callable[[Tensor, bool], Linearised], definition: Callable[[Tensor], Tensor]
+    x: Tensor, kernel: Callable[[Tensor], Linearised], definition: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`kernel(x, needs_gradient)`, with higher derivatives from `definition`."""
+    """`kernel(x)`, with higher derivatives from `definition`."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Fused.apply(x, kernel, definition)
-    return kernel(x, False)[0]
+    return kernel(x)[0]

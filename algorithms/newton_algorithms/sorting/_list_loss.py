@@ -1,11 +1,20 @@
 """What the losses on lists share: their options, and the checks of their arguments."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
-from ._lists import Lists, check_mask
+from .._dispatch import fused, is_fusable
+from ._lists import check_mask
 from ._methods import Method, Temperature, choose_method
+
+# Each list's loss (B,) and gradient (B, n), or None where only the definition can answer.
+Found = tuple[np.ndarray, np.ndarray] | None
+
+
+def masked(x: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
+    return x if mask is None else torch.where(mask, x, fill)
 
 
 class ListLoss(nn.Module):
@@ -28,9 +37,6 @@ class ListLoss(nn.Module):
 
     def _method(self) -> Method:
         return choose_method(self.method, self.temperature, self.distribution)
-
-    def _lists(self, scores: Tensor, mask: Tensor | None) -> Lists:
-        return Lists(scores, mask, self._method(), self.temperature)
 
     def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the labels, shaped like the scores."""
@@ -56,7 +62,27 @@ class ListLoss(nn.Module):
         """The losses (B,) of non-empty lists (B, n)."""
         raise NotImplementedError
 
+    def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
+        """What the kernels find for non-empty lists (..., n) on the CPU."""
+        return None
+
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        gradient, shape = scores.requires_grad and torch.is_grad_enabled(), scores.shape
+        found = self._on_host(scores, labels, mask, gradient) if is_fusable(scores) and all(shape) else None
+        if found is None:
+            return self._defined(scores, labels, mask)
+        (losses, gradients), each = found, self.reduction == "none"
+        share = 1 / len(losses) if self.reduction == "mean" else 1
+        loss = torch.from_numpy(losses.reshape(shape[:-1]) if each else np.asarray(losses.sum() * share))
+
+        def pull_back(by_loss: Tensor) -> Tensor:
+            if each:
+                return torch.from_numpy(gradients).view(shape) * by_loss.unsqueeze(-1)
+            return torch.from_numpy(gradients.reshape(shape) * (by_loss.item() * share))
+
+        return fused(scores, lambda _: (loss, pull_back), lambda x: self._defined(x, labels, mask))
+
+    def _defined(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         if scores.numel() == 0:
             return reduce(scores.sum(-1), self.reduction)
         if scores.ndim == 2:

@@ -1,79 +1,53 @@
-"""Relaxations of top-k accuracy, NDCG and Spearman's correlation, as losses."""
+"""Relaxations of NDCG and Spearman's correlation, as losses."""
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._arguments import check_count
 from .._dispatch import is_fusable
 from ._hard_ranks import average_ranks
-from ._list_loss import ListLoss
-from ._methods import Temperature, require_matrix
+from ._kernels.metrics import ndcg, spearman
+from ._launch import read_labels
+from ._launch_operators import operate, pack
+from ._list_loss import Found, ListLoss, masked
+from ._lists import Operation
+from ._memory import check_memory
+from ._methods import Temperature
+from ._weights import Discount, Weigh, own_rank, tabulate_full
 
 
-def _masked(x: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
-    return x if mask is None else torch.where(mask, x, fill)
+class _MetricLoss(ListLoss):
+    """A loss of each item's share of some weights on the ranks."""
+
+    _kernel: Callable[..., bool]
+
+    def _weigh(self) -> Weigh:
+        raise NotImplementedError
+
+    def _shares(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        return Operation("spread", self._method(), self._weigh()).apply(scores, mask, self.temperature)
+
+    def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
+        if isinstance(self.temperature, Tensor) or labels.requires_grad:
+            return None
+        operation = Operation("spread", self._method(), self._weigh()).with_default(self.temperature)
+        check_memory(operation.method, "spread", scores, fused=True)
+        if (lists := pack(operation.method, scores, mask)) is None:
+            return None
+        shares, pull_back = operate(operation.method, "spread", lists, operation.weights(lists))
+        (batch, n), dtype, (grades, real) = shares.shape, shares.dtype, read_labels(labels, mask)
+        losses, rates = np.zeros(batch, dtype), np.zeros((batch, n), dtype)
+        weights = tabulate_full(operation.weigh, n, dtype)[0]
+        if not self._kernel(shares, grades, real, grades.argsort(1), weights, losses, rates):
+            return None
+        return losses, pull_back(rates) if gradient else rates[:0]
 
 
-class TopKLoss(ListLoss):
-    """Top-k classification: −log of the true class's mass on the top k ranks, averaged over the true classes.
-
-    The mass is from `soft_permutation`, capped at 1, and its logarithm is exact however far down the class
-    is. A list without a true class has loss 0.
-
-    Labels are either class indices, shaped like the scores without their last axis, or flags shaped like the
-    scores, which are nonzero for each true class.
-
-    Args:
-        k: How many guesses are allowed.
-        method: `"odd_even"`, `"bitonic"`, `"neural_sort"` or `"soft_sort"`.
-        temperature: As in `soft_permutation`. A `Parameter` is learned.
-        distribution: As in `soft_permutation`.
-        reduction: `"mean"` or `"sum"` over the lists, or `"none"`.
-
-    Examples:
-        Class 2 ties for second place, so it is half inside the top two:
-
-        >>> TopKLoss(2, "neural_sort")(torch.tensor([9.0, 1.0, 1.0, -5.0]), torch.tensor(2))
-        tensor(0.6931)
-    """
-
-    def __init__(
-        self,
-        k: int,
-        method: str = "bitonic",
-        *,
-        temperature: Temperature = 0.1,
-        distribution: str = "cauchy",
-        reduction: str = "mean",
-    ) -> None:
-        check_count("k", k)
-        require_matrix(method, "TopKLoss", "soft_topk with a loss of your own")
-        super().__init__(method, temperature, distribution, reduction)
-        self.k = k
-
-    def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
-        if labels.shape != scores.shape[:-1]:
-            return super()._check(scores, labels)
-        if labels.is_floating_point() or labels.dtype == torch.bool:
-            raise TypeError(f"class indices must be integers; got {labels.dtype}")
-        n = scores.shape[-1]
-        flags = labels.unsqueeze(-1) == torch.arange(n, device=labels.device)
-        known = flags.any(-1)
-        if not is_fusable(labels):
-            return flags / known.unsqueeze(-1)  # NaN for an unknown class
-        if not known.all():
-            raise ValueError(f"class indices must be from 0 to {n - 1}; got {labels[~known][0].item()}")
-        return flags
-
-    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        true = _masked(labels.to(scores.dtype), mask).clamp(-1, 1).abs().ceil()  # keeps a NaN
-        logs = self._lists(scores, mask).log_top(self.k).clamp(max=0)
-        return (logs * true).sum(1) / -true.sum(1).clamp(min=1)
-
-
-class NDCGLoss(ListLoss):
+class NDCGLoss(_MetricLoss):
     """1 − NDCG@k, with each item's discount 1/log₂(1 + place) averaged over its soft places.
 
     The gain of a label is 2^label − 1, and labels must not be negative. A list whose labels are all equal has
@@ -93,6 +67,8 @@ class NDCGLoss(ListLoss):
         tensor(0.5000)
     """
 
+    _kernel = staticmethod(ndcg)
+
     def __init__(
         self,
         method: str = "neural_sort",
@@ -107,13 +83,11 @@ class NDCGLoss(ListLoss):
         super().__init__(method, temperature, distribution, reduction)
         self.k = k
 
-    def _discounts(self, ranks: Tensor, length: Tensor | int) -> Tensor:
-        places = (length + 1 - ranks).clamp(min=1)
-        discounts = 1 / torch.log2(1 + places)
-        return discounts if self.k is None else discounts * (places <= self.k)
+    def _weigh(self) -> Weigh:
+        return Discount(self.k)
 
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        grades, n = _masked(labels.to(scores.dtype), mask), scores.shape[1]
+        grades, n = masked(labels.to(scores.dtype), mask), scores.shape[1]
         if not is_fusable(grades):
             grades = grades.masked_fill(grades < 0, math.nan)
         elif (grades < 0).any():
@@ -121,13 +95,13 @@ class NDCGLoss(ListLoss):
         best = grades.amax(1, keepdim=True)
         gains = torch.exp2(grades - best) * -torch.expm1(-math.log(2) * grades)  # (2^label − 1)/2^best
         ranks = torch.arange(1, n + 1, dtype=scores.dtype, device=scores.device)
-        ideal = (gains.sort(1)[0] * self._discounts(ranks, n)).sum(1)
-        graded = _masked(grades != best, mask, False).any(1)
-        reached = (gains * self._lists(scores, mask).spread(self._discounts)).sum(1)
+        ideal = (gains.sort(1)[0] * self._weigh()(ranks, n)).sum(1)
+        graded = masked(grades != best, mask, False).any(1)
+        reached = (gains * self._shares(scores, mask)).sum(1)
         return graded * (1 - reached / torch.where(graded, ideal, 1))
 
 
-class SpearmanLoss(ListLoss):
+class SpearmanLoss(_MetricLoss):
     """1 − ρ, by Spearman's formula on the soft ranks r and the labels' ranks t, with ties averaged.
 
     The loss is ½‖r − t‖²/‖t − mean t‖², which is 6Σ(r − t)²/(n³ − n) without ties. It does not divide by the
@@ -145,6 +119,8 @@ class SpearmanLoss(ListLoss):
         tensor(2.)
     """
 
+    _kernel = staticmethod(spearman)
+
     def __init__(
         self,
         method: str = "projection",
@@ -155,9 +131,12 @@ class SpearmanLoss(ListLoss):
     ) -> None:
         super().__init__(method, temperature, distribution, reduction)
 
+    def _weigh(self) -> Weigh:
+        return own_rank
+
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         truth = average_ranks(labels, mask).to(scores.dtype)
         length = scores.shape[1] if mask is None else mask.sum(1, keepdim=True)
-        spread = _masked(truth - (length + 1) / 2, mask).square().sum(1)
-        error = _masked(self._lists(scores, mask).rank() - truth, mask).square().sum(1)
+        spread = masked(truth - (length + 1) / 2, mask).square().sum(1)
+        error = masked(self._shares(scores, mask) - truth, mask).square().sum(1)
         return error * ((spread > 0) / (2 * spread.clamp(min=0.25)))

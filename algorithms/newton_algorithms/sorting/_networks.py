@@ -20,7 +20,7 @@ def _mix(rows: Tensor, sources: Tensor, shares: Tensor, logs: bool) -> Tensor:
     batch, m, n = rows.shape
     picks = sources.unsqueeze(2).expand(-1, -1, m, -1, -1).unbind(1)
 
-    def sweep(shares: Tensor, _: bool = False) -> Linearised:
+    def sweep(shares: Tensor) -> Linearised:
         states, terms, factors = [rows.unsqueeze(2)], [], shares.split(1, 1)
         for pick, factor in zip(picks, factors, strict=True):
             pairs = states[-1].expand(batch, m, 2, n).gather(3, pick)
@@ -64,7 +64,7 @@ class Network(NamedTuple):
         scales = (sources - sources.flip(2)).sign().to(x.dtype) / self.temperature
         picks = others.split(1, 1)
 
-        def sweep(x: Tensor, _: bool = False) -> Linearised:
+        def sweep(x: Tensor) -> Linearised:
             gaps = []
             for pick, scale in zip(picks, scales.split(1, 1), strict=True):
                 other = x.gather(3, pick)

@@ -1,28 +1,28 @@
 """Differentiable sorting, ranking and top-k."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from .._arguments import check_count, promote
-from ._lists import Lists, check_mask
+from ._lists import Operation, check_mask
 from ._methods import Temperature, choose_method, require_matrix
+from ._weights import AmongTop, Weigh, own_rank
 
 
 def _along(
-    operation: Callable[[Lists], Tensor],
+    name: str,
     x: Tensor,
     options: tuple[str, Temperature, str],
     negate: bool,
     mask: Tensor | None,
     dim: int,
+    weigh: Weigh | None = None,
 ) -> Tensor:
     """Apply an operation to the lists along `dim`, which a result of the input's shape keeps in place."""
-    method = choose_method(*options)
+    operation = Operation(name, choose_method(*options), weigh)
     x, dtype = promote("x", x)
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"dim {dim} is out of range for x of shape {tuple(x.shape)}")
-    mask, square, last = check_mask(mask, x), operation is Lists.matrix, dim in (-1, x.ndim - 1)
+    mask, square, last = check_mask(mask, x), name == "matrix", dim in (-1, x.ndim - 1)
     if not last:
         x, mask = x.movedim(dim, -1), None if mask is None else mask.movedim(dim, -1)
     shape = (*x.shape, x.shape[-1]) if square else x.shape
@@ -31,7 +31,7 @@ def _along(
     else:
         if x.ndim != 2:
             x, mask = x.reshape(-1, shape[-1]), None if mask is None else mask.reshape(-1, shape[-1])
-        result = operation(Lists(-x if negate else x, mask, method, options[1]))
+        result = operation.apply(-x if negate else x, mask, options[1])
         result = result if result.shape == shape else result.reshape(shape)
     result = result if last or square else result.movedim(-1, dim)
     return result if result.dtype == dtype else result.to(dtype)
@@ -74,7 +74,7 @@ def soft_permutation(
         tensor([20., 30., 10.])
     """
     require_matrix(method, "soft_permutation", "soft_sort or soft_rank")
-    return _along(Lists.matrix, x, (method, temperature, distribution), descending, mask, dim)
+    return _along("matrix", x, (method, temperature, distribution), descending, mask, dim)
 
 
 def soft_sort(
@@ -97,7 +97,7 @@ def soft_sort(
         >>> soft_sort(torch.tensor([3.0, 1.0, 2.0]), "neural_sort", temperature=0.01, descending=True)
         tensor([3., 2., 1.])
     """
-    values = _along(Lists.sort, x, (method, temperature, distribution), descending, mask, dim)
+    values = _along("sort", x, (method, temperature, distribution), descending, mask, dim)
     return 0 - values if descending else values
 
 
@@ -122,7 +122,7 @@ def soft_rank(
         >>> soft_rank(torch.tensor([5.0, 0.0, 0.5]), "projection", temperature=1.0)
         tensor([3.0000, 1.2500, 1.7500])
     """
-    return _along(Lists.rank, x, (method, temperature, distribution), descending, mask, dim)
+    return _along("spread", x, (method, temperature, distribution), descending, mask, dim, own_rank)
 
 
 def soft_topk(
@@ -148,4 +148,4 @@ def soft_topk(
         tensor([1., 1., 0., 0.])
     """
     check_count("k", k, minimum=0)
-    return _along(lambda lists: lists.top(k), x, (method, temperature, distribution), False, mask, dim)
+    return _along("spread", x, (method, temperature, distribution), False, mask, dim, AmongTop(k))

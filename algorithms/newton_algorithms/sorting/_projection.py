@@ -44,12 +44,17 @@ def _order(x: Tensor, count: Tensor) -> Tensor:
 class Projection(NamedTuple):
     name: str
     temperature: float
+    per_item: bool = False  # whether each list divides the temperature by its length
+
+    def _cooled(self, x: Tensor, count: Tensor) -> Tensor:
+        limit = torch.finfo(x.dtype).max / 4
+        return ((x * count.clamp(min=1) if self.per_item else x) / self.temperature).clamp(-limit, limit)
 
     def sort(self, x: Tensor, count: Tensor) -> Tensor:
-        ramp = torch.arange(x.shape[1], dtype=x.dtype, device=x.device) / self.temperature
+        ramp = self._cooled(torch.arange(x.shape[1], dtype=x.dtype, device=x.device), count)
         values = x.gather(1, _order(x, count))
         return _project(ramp, values, count)
 
     def spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
         order = _order(x, count)
-        return x.scatter(1, order, _project(x.gather(1, order) / self.temperature, weights, count))
+        return x.scatter(1, order, _project(self._cooled(x.gather(1, order), count), weights, count))

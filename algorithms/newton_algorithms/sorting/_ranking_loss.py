@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._dispatch import Linearised, fused, is_fusable
+from .._dispatch import is_fusable
 from ._distributions import LOG_ZERO
 from ._launch import LabelledLists, ranking_loss
-from ._list_loss import ListLoss
+from ._list_loss import Found, ListLoss
 from ._memory import check_memory
 from ._methods import Temperature, require_matrix, stretch
 
@@ -74,28 +74,16 @@ class RankingLoss(ListLoss):
         unknown = (real & (labels.isnan() | x.isnan())).any(1, keepdim=True)
         return total * torch.where(unknown, math.nan, -graded / count.clamp(min=1) ** 2).squeeze(1)
 
+    def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
+        method = self._method()
+        check_memory(method, "loss", scores, fused=True)
+        return ranking_loss(method, LabelledLists.of(method, scores, labels, mask), gradient)[:2]
+
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        method, definition = self._method(), super()._reduced
-        if isinstance(self.temperature, Tensor):
+        if isinstance(temperature := self.temperature, Tensor):
             mask = ~scores.isinf() if mask is None else mask & ~scores.isinf()
-            scores = torch.where(mask, scores, 0) * stretch(method, self.temperature.reshape(()), scores)
-        if not is_fusable(scores) or scores.numel() == 0:
-            return definition(scores, labels, mask)
-
-        def kernel(x: Tensor, needs_gradient: bool) -> Linearised:
-            check_memory(method, "loss", x, fused=True)
-            losses, gradients, _ = ranking_loss(
-                method, LabelledLists.of(method, x, labels, mask), needs_gradient
-            )
-            shape = x.shape
-            if self.reduction == "none":
-                each = torch.from_numpy(losses.reshape(shape[:-1]))
-                return each, lambda by_loss: torch.from_numpy(gradients).view(shape) * by_loss.unsqueeze(-1)
-            share = 1 / len(losses) if self.reduction == "mean" else 1
-            loss = torch.from_numpy(np.asarray(losses.sum() * share))
-            return loss, lambda by_loss: torch.from_numpy(gradients.reshape(shape) * (by_loss.item() * share))
-
-        return fused(scores, kernel, lambda x: definition(x, labels, mask))
+            scores = torch.where(mask, scores, 0) * stretch(self._method(), temperature.reshape(()), scores)
+        return super()._reduced(scores, labels, mask)
 
     def derivatives(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None = None

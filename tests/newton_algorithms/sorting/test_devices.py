@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from newton_algorithms import (
     NDCGLoss,
     RankingLoss,
+    RobustRankingLoss,
     SpearmanLoss,
     TopKLoss,
     soft_permutation,
@@ -29,8 +30,11 @@ LOSSES = [
     NDCGLoss(k=2),
     NDCGLoss("odd_even"),
     SpearmanLoss(),
+    RobustRankingLoss(),
 ]
-every_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: f"{type(loss).__name__}-{loss.method}")
+every_loss = pytest.mark.parametrize(
+    "loss", LOSSES, ids=lambda loss: f"{type(loss).__name__}-{getattr(loss, 'unbounded', loss).method}"
+)
 
 
 class Counter(TorchDispatchMode):
@@ -92,7 +96,7 @@ def test_per_list_gradients_by_vmap(loss):
     )
 
 
-@pytest.mark.parametrize("index", [0, 1, 2, 6, 8, 10])
+@pytest.mark.parametrize("index", [0, 1, 2, 6, 8, 10, 11])
 def test_losses_compile_without_a_graph_break(index):
     torch.compiler.reset()
     loss, inputs = LOSSES[index], arguments(3)

@@ -137,6 +137,14 @@ def test_top_k_loss_is_the_log_membership_however_small(method):
     assert gradient[0] < -1
 
 
+@pytest.mark.parametrize("loss", [NDCGLoss(), NDCGLoss("projection", k=3), SpearmanLoss()])
+@pytest.mark.parametrize("scale", [1e-12, 0.3, 2000.0])
+def test_metric_kernels_equal_the_definition_for_grades_of_any_size(loss, scale):
+    x, labels, mask = randn(30, 9), torch.randint(5, (30, 9)).double() * scale, torch.rand(30, 9) < 0.6
+    gradient, value = torch.func.grad_and_value(loss)(x, labels, mask)
+    assert_close(value_and_gradient(loss, x, labels, mask), (value, gradient))
+
+
 def test_bad_labels():
     with pytest.raises(ValueError, match="from 0 to 2; got 3"):
         TopKLoss(1)(torch.zeros(2, 3), torch.tensor([0, 3]))

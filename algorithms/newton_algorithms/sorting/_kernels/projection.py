@@ -37,17 +37,23 @@ def find_blocks(excess: Any, counts: Any, firsts: Any) -> None:
                 firsts[i, q] = starts[block]
 
 
+@helper
+def _rate(steepness: tuple[float, bool], count: int) -> float:
+    rate, per_item = steepness
+    return rate * count if per_item else rate
+
+
 @jit()
-def _forward(first: int, stop: int, lists: Any, sorting: bool, steepness: float, out: Any) -> None:
+def _forward(first: int, stop: int, lists: Any, sorting: bool, steepness: Any, out: Any) -> None:
     x, order, counts, weights, starts = lists
     n = x.shape[1]
     excess, vertex, sums = zeros(n, 0.0), zeros(n, 0.0), zeros(n, 0.0)
     for i in range(first, stop):
-        row = i if len(weights) > 1 else 0
+        row, rate = i if len(weights) > 1 else 0, _rate(steepness, counts[i])
         for q in range(counts[i]):
             value = np.float64(x[i, order[i, q]])
             vertex[q] = value if sorting else weights[row, q]
-            excess[q] = (q if sorting else value) * steepness - vertex[q]
+            excess[q] = (q if sorting else value) * rate - vertex[q]
         for block in range(_pool(excess, counts[i], starts[i], sums)):
             start, end = np.uintp(starts[i, block]), np.uintp(starts[i, block + 1])
             mean = sums[block] / (end - start)
@@ -56,29 +62,30 @@ def _forward(first: int, stop: int, lists: Any, sorting: bool, steepness: float,
 
 
 @jit()
-def _backward(first: int, stop: int, lists: Any, sorting: bool, steepness: float, out: Any) -> None:
+def _backward(first: int, stop: int, lists: Any, sorting: bool, steepness: Any, out: Any) -> None:
     cotangent, order, counts, _, starts = lists
     for i in range(first, stop):
-        block = 0
+        block, rate = 0, _rate(steepness, counts[i])
         while starts[i, block] < counts[i]:
             start, end, total = np.uintp(starts[i, block]), np.uintp(starts[i, block + 1]), 0.0
             for q in range(start, end):
                 total += cotangent[i, q if sorting else order[i, q]]
             mean = total / (end - start)
             for q in range(start, end):
-                out[i, order[i, q]] = mean if sorting else (cotangent[i, order[i, q]] - mean) * steepness
+                out[i, order[i, q]] = mean if sorting else (cotangent[i, order[i, q]] - mean) * rate
             block += 1
 
 
 @Kernel
 def project(
     workers: int, backward: bool, x: Any, order: Any, counts: Any, weights: Any, starts: Any,
-    sorting: bool, steepness: float, out: Any,
+    sorting: bool, steepness: float, per_item: bool, out: Any,
 ) -> None:  # fmt: skip
     """Forward, fills `starts` and the projection. Backward, reads `starts` and takes a cotangent for `x`."""
     for worker in prange(workers):
         first, stop = np.intp(worker) * len(x) // workers, (np.intp(worker) + 1) * len(x) // workers
+        lists = (x, order, counts, weights, starts)
         if backward:
-            _backward(first, stop, (x, order, counts, weights, starts), sorting, steepness, out)
+            _backward(first, stop, lists, sorting, (steepness, per_item), out)
         else:
-            _forward(first, stop, (x, order, counts, weights, starts), sorting, steepness, out)
+            _forward(first, stop, lists, sorting, (steepness, per_item), out)

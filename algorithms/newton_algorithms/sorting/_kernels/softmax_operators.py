@@ -16,7 +16,7 @@ from .softmax_rows import add_by_gap, drain_to_items, ranks_from, softmax, sort_
 def _run(
     worker: int, workers: int, operation: int, lists: Any, growth: float, steepness: float, out: Any
 ) -> None:
-    x, counts, weights, cotangent = lists
+    x, counts, weights, cotangent, columns = lists
     n, zero, backward = x.shape[2], zero_for(x), len(cotangent) > 0
     costs, p, by_p, by_gap = zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero)
     sums, masses, items, gaps = zeros(n, zero), zeros(n, zero), zeros(n, np.uintp(0)), zeros(n, x[0, 0, 0])
@@ -38,7 +38,7 @@ def _run(
                     rate += values[item]
                     sums[q] += p[q] * by_rank
                 elif operation == SPREAD and backward:
-                    rate = by_rank * cotangent[i, 0, item] + cotangent[i, 1, item]
+                    rate = (by_rank - columns[i, 0, q]) * (cotangent[i, 0, item] * columns[i, 1, q])
                 elif operation == SPREAD:
                     sums[q] += p[q] * by_rank
                     masses[q] += where(new, p[q], 0)
@@ -61,17 +61,21 @@ def _run(
         if backward:
             drain_to_items(by_gap, count, items, steepness, out[i, 0])
         for q in range(count):
-            out[i, 0, items[q]] += total(sums[q])
             if operation == SPREAD and not backward:
-                out[i, 1, items[q]] = total(masses[q])
+                mass = total(masses[q])
+                out[i, 0, items[q]] = columns[i, 0, q] = total(sums[q]) / mass
+                columns[i, 1, q] = 1 / mass
+            elif operation == SORT and backward:
+                out[i, 0, items[q]] += total(sums[q])
             sums[q] = masses[q] = zero
 
 
 @Kernel
 def softmax_operator(
     workers: int, operation: int, x: Any, counts: Any, weights: Any, cotangent: Any, out: Any,
-    growth: float, steepness: float,
+    growth: float, steepness: float, columns: Any,
 ) -> None:  # fmt: skip
-    """As `network_operator`, but a spread has two rows: wᵀP, and the sums of P's columns."""
+    """As `network_operator`, but a spread keeps its result and 1/Σ of each column of P in `columns`."""
     for worker in prange(workers):
-        _run(np.intp(worker), workers, operation, (x, counts, weights, cotangent), growth, steepness, out)
+        lists = (x, counts, weights, cotangent, columns)
+        _run(np.intp(worker), workers, operation, lists, growth, steepness, out)
