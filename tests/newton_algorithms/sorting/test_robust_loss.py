@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("method", ["soft_sort", "odd_even"])
 def test_the_value_is_the_formula_and_bounded(method):
     scores, labels = torch.randn(2, 6, 4)
     knee = F.binary_cross_entropy(torch.full((4, 4), 0.25), torch.eye(4)) / 2
-    plain = RankingLoss(method, reduction="none")(scores, labels)
+    plain = RankingLoss(method, distribution="logistic", reduction="none")(scores, labels)
     assert_close(
         RobustRankingLoss(method, reduction="sum")(scores, labels), (knee * (plain / knee).atan()).sum()
     )
