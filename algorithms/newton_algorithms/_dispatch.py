@@ -61,3 +61,8 @@ def fused(
     if x.requires_grad and torch.is_grad_enabled():
         return _Fused.apply(x, kernel, definition)
     return kernel(x)[0]
+
+
+def with_own_gradient(x: Tensor, function: Callable[[Tensor], Linearised]) -> Tensor:
+    """The result of a function in torch that brings a cheaper first derivative than autograd's."""
+    return fused(x, function, lambda x: function(x)[0]) if is_eager(x) else function(x)[0]

@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from .._dispatch import Linearised
+
 PHI_OFFSET = 1e-10
 LOG_ZERO = -1e30  # −inf would give NaN gradients
 
 
 class Distribution(NamedTuple):
     tail: Callable[[Tensor], Tensor]
+    run: Callable[[Tensor], Tensor]  # 1 over the tail's slope
     log_tail: Callable[[Tensor], Tensor] | None = None  # None: the tail is too heavy to underflow
+
+    def linearised_tail(self, v: Tensor) -> Linearised:
+        return self.tail(v), lambda cotangent: cotangent / self.run(v)
 
 
 def _cauchy(v: Tensor) -> Tensor:
@@ -43,13 +49,13 @@ def _optimal(v: Tensor) -> Tensor:
     return torch.where(v == middle, 0.5 - middle, torch.where(v < 0, 1 - tail, tail))
 
 
-_LOGISTIC = Distribution(lambda v: torch.sigmoid(-v), lambda v: logsigmoid(-v))
+_LOGISTIC = Distribution(lambda v: torch.sigmoid(-v), lambda v: -2 - 2 * v.cosh(), lambda v: logsigmoid(-v))
 
 DISTRIBUTIONS = {
-    "cauchy": Distribution(_cauchy),
+    "cauchy": Distribution(_cauchy, lambda v: v.new_full((), -math.pi).addcmul(v, v, value=-math.pi)),
     "logistic": _LOGISTIC,
-    "gaussian": Distribution(_gaussian, _log_gaussian),
-    "reciprocal": Distribution(_reciprocal),
-    "optimal": Distribution(_optimal),
+    "gaussian": Distribution(_gaussian, lambda v: (v * v / 2).exp() * -(math.tau**0.5), _log_gaussian),
+    "reciprocal": Distribution(_reciprocal, lambda v: -(2 + v.abs()).square()),
+    "optimal": Distribution(_optimal, lambda v: -(4 * v).square().clamp(min=1)),
     "logistic_phi": _LOGISTIC,  # the network rescales its gaps
 }

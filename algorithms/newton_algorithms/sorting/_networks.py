@@ -5,38 +5,38 @@ The shares then follow for all layers at once, and rows of any other numbers are
 cost is the number of operations, so both sweeps bring their own first derivative, which needs three a layer.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import Linearised, fused, is_eager
+from .._dispatch import Linearised, with_own_gradient
 from ._distributions import DISTRIBUTIONS, LOG_ZERO, PHI_OFFSET
 from ._wiring import partners
 
 
 def _mix(rows: Tensor, sources: Tensor, shares: Tensor, logs: bool) -> Tensor:
-    """Pass rows (B, m, n), or their logs, through `sources` and `shares` (B, layers, 2, n)."""
-    batch, m, n = rows.shape
-    picks = sources.unsqueeze(2).expand(-1, -1, m, -1, -1).unbind(1)
+    """Pass rows (B, m, 1, n), or their logs, through `sources` and `shares` (B, layers, 2, n)."""
+    picks = sources.unsqueeze(2).expand(-1, -1, rows.shape[1], -1, -1).unbind(1)
 
     def sweep(shares: Tensor) -> Linearised:
-        states, terms, factors = [rows.unsqueeze(2)], [], shares.split(1, 1)
+        states, terms, factors = [rows], [], shares.split(1, 1)
         for pick, factor in zip(picks, factors, strict=True):
-            pairs = states[-1].expand(batch, m, 2, n).gather(3, pick)
-            terms.append(pairs + factor if logs else pairs)
-            states.append(terms[-1].logsumexp(2, True) if logs else (pairs * factor).sum(2, True))
+            # Partners take equal shares of each other, so a share may be applied before the exchange.
+            terms.append((states[-1] + factor if logs else states[-1].expand_as(pick)).gather(3, pick))
+            states.append(terms[-1].logsumexp(2, True) if logs else (terms[-1] * factor).sum(2, True))
 
         def pull_back(cotangent: Tensor) -> Tensor:
-            rates = torch.stack(terms).sub_(torch.stack(states[1:])).exp_() if logs else torch.stack(terms)
-            flows = [cotangent.unsqueeze(2)]
-            for pick, weight in zip(picks[:0:-1], (rates.unbind() if logs else factors)[:0:-1], strict=True):
+            rates, flows = torch.stack(terms, 1), [cotangent.unsqueeze(2)]
+            rates = rates.softmax(3) if logs else rates
+            weights = rates.unbind(1) if logs else factors
+            for pick, weight in zip(picks[:0:-1], weights[:0:-1], strict=True):
                 flows.append((flows[-1] * weight).gather(3, pick).sum(2, True))
-            return rates.mul_(torch.stack(flows[::-1])).sum(2).transpose(0, 1)
+            return rates.mul_(torch.stack(flows[::-1], 1)).sum(2)
 
         return states[-1].squeeze(2), pull_back
 
-    return fused(shares, sweep, lambda shares: sweep(shares)[0]) if is_eager(shares) else sweep(shares)[0]
+    return with_own_gradient(shares, sweep)
 
 
 class Network(NamedTuple):
@@ -54,66 +54,76 @@ class Network(NamedTuple):
             gaps = gaps * (gaps.abs() + PHI_OFFSET) ** -0.25
         return gaps * scales
 
-    def _sweep(self, x: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The sorted values (B, 1, 1, n), and each layer's sources and arguments (B, layers, 2, n)."""
-        (batch, n), tail = x.shape, DISTRIBUTIONS[self.distribution].tail
+    def _follows(self, gaps: Tensor, scales: Tensor, taken: Tensor) -> Tensor:
+        """The derivative of a wire's output by its partner's input."""
+        levers = v = self._arguments(gaps, scales)  # each gap times the derivative of v by it
+        if self.distribution == "logistic_phi":
+            levers = v * (0.75 + 0.25 * PHI_OFFSET / (gaps.abs() + PHI_OFFSET))
+        return taken.addcdiv(levers, DISTRIBUTIONS[self.distribution].run(v))
+
+    def _sweep(self, x: Tensor, count: Tensor, sort: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The sorted values, or else each layer's gaps; and its sources and scales (B, layers, 2, n)."""
+        (batch, n), limit, tail = x.shape, self.limit(x.dtype), DISTRIBUTIONS[self.distribution].tail
         wires = torch.arange(n, device=x.device)
         partner, too_short = partners(self.name, wires)
         others = torch.where(too_short < count.unsqueeze(2), partner, wires).unsqueeze(2)  # or it rests
         sources = torch.cat([wires.expand_as(others), others], 2)
         scales = (sources - sources.flip(2)).sign().to(x.dtype) / self.temperature
         picks = others.split(1, 1)
+        depth = len(picks) if sort else len(picks) - 1  # no gap depends on the last layer
 
         def sweep(x: Tensor) -> Linearised:
-            gaps = []
+            takes: list[Tensor] = []
+            gaps, x = [], x.clamp(-limit, limit).view(batch, 1, 1, n)
             for pick, scale in zip(picks, scales.split(1, 1), strict=True):
                 other = x.gather(3, pick)
                 gaps.append(other - x)
-                keep, take = tail(self._arguments(gaps[-1], scale)).split(1, 2)
-                x = torch.addcmul(x * keep, other, take)
+                if len(takes) < depth:
+                    keep, take = tail(self._arguments(gaps[-1], scale)).split(1, 2)
+                    x = torch.addcmul(x * keep, other, take)
+                    takes.append(take)
 
             def pull_back(cotangent: Tensor) -> Tensor:
-                with torch.enable_grad():
-                    d = torch.cat(gaps, 1).requires_grad_()
-                    taken = tail(self._arguments(d, scales[:, :, 1:]))
-                follows = torch.autograd.grad(taken, d, d)[0].add_(taken).split(1, 1)
-                by_gap, flow = cotangent.split([len(gaps), 1], 1)
-                pushes = (by_gap.gather(3, others) - by_gap).split(1, 1)
-                for pick, follow, push in zip(picks[::-1], follows[::-1], pushes[::-1], strict=True):
-                    flow = flow.lerp(flow.gather(3, pick), follow).add_(push)
-                return flow
+                pushes: Any = () if sort else (cotangent.gather(3, others) - cotangent).split(1, 1)
+                flow = cotangent if sort else pushes[-1]
+                if depth:
+                    mixed = torch.cat(gaps[:depth], 1), scales[:, :depth, 1:], torch.cat(takes, 1)
+                    follows = self._follows(*mixed).split(1, 1)
+                for layer in reversed(range(depth)):
+                    flow = flow.lerp(flow.gather(3, picks[layer]), follows[layer])
+                    flow = flow if sort else flow.add_(pushes[layer])
+                return flow.reshape(batch, n)
 
-            return torch.cat([*gaps, x], 1), pull_back
+            return x if sort else torch.cat(gaps, 1), pull_back
 
-        x = x.clamp(-self.limit(x.dtype), self.limit(x.dtype)).view(batch, 1, 1, n)
-        states = fused(x, sweep, lambda x: sweep(x)[0]) if is_eager(x) else sweep(x)[0]
-        gaps, values = states.split([len(picks), 1], 1)
-        return values, sources, self._arguments(gaps, scales)
+        return with_own_gradient(x, sweep), sources, scales
 
     def _layers(self, x: Tensor, count: Tensor, logs: bool) -> tuple[Tensor, Tensor]:
-        _, sources, arguments = self._sweep(x, count)
-        tail, log_tail = DISTRIBUTIONS[self.distribution]
-        if logs and log_tail is not None:
-            return sources, log_tail(arguments)
-        return sources, tail(arguments).log() if logs else tail(arguments)
+        gaps, sources, scales = self._sweep(x, count, False)
+        arguments, distribution = self._arguments(gaps, scales), DISTRIBUTIONS[self.distribution]
+        if logs and distribution.log_tail is not None:
+            return sources, distribution.log_tail(arguments)
+        shares = with_own_gradient(arguments, distribution.linearised_tail)
+        return sources, shares.log() if logs else shares
 
-    def _times_matrix(self, rows: Tensor, x: Tensor, count: Tensor, logs: bool = False) -> Tensor:
+    def _times_matrix(self, row: Tensor, x: Tensor, count: Tensor, logs: bool) -> Tensor:
         sources, shares = self._layers(x, count, logs)
-        return _mix(rows, sources.flip(1), shares.flip(1), logs)
+        return _mix(row.reshape(len(x), 1, 1, -1), sources.flip(1), shares.flip(1), logs).squeeze(1)
 
     def sort(self, x: Tensor, count: Tensor) -> Tensor:
-        return self._sweep(x, count)[0].reshape(x.shape)
+        return self._sweep(x, count, True)[0].reshape(x.shape)
 
     def matrix(self, x: Tensor, count: Tensor) -> Tensor:
-        identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-        return _mix(identity.expand(len(x), -1, -1), *self._layers(x, count, False), False).mT
+        identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device).unsqueeze(1)
+        return _mix(identity.expand(len(x), -1, -1, -1), *self._layers(x, count, False), False).mT
 
     def spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
-        return self._times_matrix(weights.unsqueeze(1), x, count).squeeze(1)
+        return self._times_matrix(weights, x, count, False)
 
     def log_spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
-        return self._times_matrix(weights.log().clamp(min=LOG_ZERO).unsqueeze(1), x, count, True).squeeze(1)
+        return self._times_matrix(weights.log().clamp(min=LOG_ZERO), x, count, True)
 
     def log_mass(self, x: Tensor, count: Tensor, groups: Tensor) -> Tensor:
-        outsiders = groups.unsqueeze(1) != torch.arange(x.shape[1], device=x.device).unsqueeze(1)
+        batch, n = x.shape
+        outsiders = groups.view(batch, 1, 1, n) != torch.arange(n, device=x.device).view(n, 1, 1)
         return _mix(outsiders.to(x.dtype) * LOG_ZERO, *self._layers(x, count, True), True)

@@ -7,12 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._dispatch import is_fusable
+from .._dispatch import Linearised, is_fusable, with_own_gradient
 from ._distributions import LOG_ZERO
 from ._launch import LabelledLists, ranking_loss
 from ._list_loss import Found, ListLoss
 from ._memory import check_memory
 from ._methods import Temperature, require_matrix, stretch
+
+
+def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
+    """Σ Q log M + (1 − Q) log(1 − M) over (B, group, rank), where Q is `right`."""
+    log_wrong = log_mass.masked_fill(right, LOG_ZERO)
+    dominant = log_wrong > math.log(0.75)  # 1 − M would cancel, so add up the row's other entries
+    log_others = log_mass.masked_fill(dominant, LOG_ZERO)
+    wrong = log_wrong.masked_fill(dominant, LOG_ZERO).exp()
+    log_spared = torch.where(dominant, log_others.logsumexp(1, keepdim=True), torch.log1p(-wrong))
+
+    def pull_back(cotangent: Tensor) -> Tensor:
+        rates = right.addcdiv(wrong, wrong - 1).addcmul_(log_others.softmax(1), dominant.any(1, keepdim=True))
+        return rates.mul_(cotangent.reshape(-1, 1, 1))
+
+    return torch.where(right, log_mass, log_spared).sum((1, 2)), pull_back
 
 
 class RankingLoss(ListLoss):
@@ -50,29 +65,19 @@ class RankingLoss(ListLoss):
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         method, n = self._method(), scores.shape[1]
         check_memory(method, "loss", scores, fused=False)
-        real = ~scores.isinf() if mask is None else mask & ~scores.isinf()
-        count, positions = real.sum(1, keepdim=True), torch.arange(n, device=scores.device)
-        order = real.argsort(dim=1, descending=True, stable=True)
-        x, labels, real = (
-            torch.where(real, scores, 0).gather(1, order),
-            labels.gather(1, order),
-            positions < count,
-        )
-        # A group is named by its first rank, which is the number of lower labels.
-        groups = torch.where(
-            real, ((labels.unsqueeze(1) < labels.unsqueeze(2)) & real.unsqueeze(1)).sum(2), -1
-        )
-        owners = torch.where(real, groups.sort(1)[0].gather(1, (positions - count) % n), -1)
-        right = owners.unsqueeze(1) == positions.unsqueeze(1)
+        absent = scores.isinf() if mask is None else scores.isinf() | ~mask
+        absent, order = absent.sort(dim=1, stable=True)
+        x, labels, real = scores.gather(1, order).masked_fill(absent, 0), labels.gather(1, order), ~absent
+        count = real.sum(1, keepdim=True)
+        # A group is named by its first rank, which is the number of lower labels. Padding is in group n.
+        lower = (labels.unsqueeze(1) < labels.unsqueeze(2)) & real.unsqueeze(1)
+        groups = lower.sum(2).masked_fill(absent, n)
+        right = groups.sort(1)[0].unsqueeze(1) == torch.arange(n, device=x.device).unsqueeze(1)
         log_mass = method.log_mass(x, count, groups)  # type: ignore[union-attr]
-        log_wrong = torch.where(right, LOG_ZERO, log_mass)
-        dominant = log_wrong > math.log(0.75)  # 1 − M would cancel, so add up the row's other entries
-        log_rest = torch.where(dominant, LOG_ZERO, log_mass).logsumexp(1, keepdim=True)
-        log_spared = torch.log1p(-torch.where(dominant, LOG_ZERO, log_wrong).exp())
-        total = torch.where(right, log_mass, torch.where(dominant, log_rest, log_spared)).sum((1, 2))
-        graded = (groups.amax(1, keepdim=True) > 0).to(x.dtype)
-        unknown = (real & (labels.isnan() | x.isnan())).any(1, keepdim=True)
-        return total * torch.where(unknown, math.nan, -graded / count.clamp(min=1) ** 2).squeeze(1)
+        total = with_own_gradient(log_mass, lambda log_mass: _log_likelihood(log_mass, right))
+        graded, unknown = (groups % n).any(1), (real & (x + labels).isnan()).any(1)
+        scale = -graded.to(x.dtype) / count.squeeze(1).clamp(min=1) ** 2
+        return total * scale.masked_fill(unknown, math.nan)
 
     def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
         method = self._method()

@@ -60,7 +60,7 @@ class Softmax(NamedTuple):
         log_p, order = self._log_rows(x, count)
         real = torch.arange(x.shape[1], device=x.device) < count
         log_p = torch.where(real.unsqueeze(2), log_p, LOG_ZERO).mT
-        groups = groups.gather(1, order).clamp(min=0).unsqueeze(2).expand_as(log_p)
+        groups = groups.gather(1, order).clamp(max=x.shape[1] - 1).unsqueeze(2).expand_as(log_p)
         peaks = torch.full_like(log_p, LOG_ZERO).scatter_reduce(1, groups, log_p.detach(), "amax")
         sums = torch.zeros_like(log_p).scatter_add(1, groups, (log_p - peaks.gather(1, groups)).exp())
         return peaks + torch.where(sums > 0, sums, 1).log()

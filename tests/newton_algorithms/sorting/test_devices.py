@@ -19,6 +19,7 @@ from newton_algorithms import (
     soft_rank,
     soft_sort,
 )
+from newton_algorithms.sorting._distributions import DISTRIBUTIONS
 
 METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort", "projection"]
 LOSSES = [
@@ -65,9 +66,11 @@ def test_the_path_of_other_devices_equals_the_kernels(loss):
     assert_close(defined, value_and_gradient(loss, *inputs))
 
 
-@pytest.mark.parametrize("operator", [soft_sort, soft_permutation])
-def test_the_path_of_other_devices_equals_the_kernels_for_operators(operator):
-    function, x = partial(operator, method="bitonic"), arguments(7)[0]
+@pytest.mark.parametrize("operator", [soft_sort, soft_rank, soft_permutation])
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.parametrize("n", [1, 2, 7])
+def test_the_path_of_other_devices_equals_the_kernels_for_operators(operator, distribution, n):
+    function, x = partial(operator, method="bitonic", distribution=distribution), arguments(n)[0]
     with Counter():
         defined = value_and_gradient(function, x)
     assert_close(defined, value_and_gradient(function, x))
@@ -105,7 +108,7 @@ def test_losses_compile_without_a_graph_break(index):
 
 
 @pytest.mark.parametrize("method", METHODS[:2])
-@pytest.mark.parametrize("n", [10, 32])
+@pytest.mark.parametrize("n", [5, 10, 32])
 def test_a_third_of_diffsorts_operations(method, n):
     (x, labels, _), network, truth = arguments(n), DiffSortNet(method, n), torch.rand(3, n, n).double()
     with Counter() as ours:
