@@ -1,4 +1,4 @@
-"""Runs a fused kernel where that is safe, and leaves everything else to the definition in torch."""
+"""Runs a fused kernel or a known gradient where that is safe, and the definition in torch elsewhere."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +57,12 @@ class _Fused(torch.autograd.Function):
 def fused(
     x: Tensor, kernel: Callable[[Tensor], Linearised], definition: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`kernel(x)`, with higher derivatives from `definition`."""
+    """`kernel(x)`, with higher derivatives from `definition`, which also serves tracers and transforms.
+
+    The kernel's result joins the graph, so it must not be a tensor that `definition` reads.
+    """
+    if not is_eager(x):
+        return definition(x)
     if x.requires_grad and torch.is_grad_enabled():
         return _Fused.apply(x, kernel, definition)
     return kernel(x)[0]
@@ -65,4 +70,4 @@ def fused(
 
 def with_own_gradient(x: Tensor, function: Callable[[Tensor], Linearised]) -> Tensor:
     """The result of a function in torch that brings a cheaper first derivative than autograd's."""
-    return fused(x, function, lambda x: function(x)[0]) if is_eager(x) else function(x)[0]
+    return fused(x, function, lambda x: function(x)[0])

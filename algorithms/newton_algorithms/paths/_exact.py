@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._dispatch import is_concrete
 from .._operator import define_operator
 from ._costs import batch_shape, invalid_costs, prepare, rows_shape, unreachable_target
 from ._dijkstra import INVALID, dijkstra
@@ -38,7 +39,8 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
                 [0., 0., 1.]])
     """
     costs, dtype, arcs, numbers = prepare(costs, graph)
-    return _operator(costs.detach(), arcs, numbers).to(dtype)
+    paths = _solve(costs, arcs, numbers) if is_concrete(costs) else _operator(costs.detach(), arcs, numbers)
+    return paths.to(dtype)
 
 
 # Tells `FenchelYoungLoss` and the like that one call can take all their samples.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
+from .._dispatch import fused
 from ._noise import (
     Distribution,
     HessianSum,
@@ -13,6 +14,7 @@ from ._noise import (
     by_problem,
     displacement,
     leave_one_out,
+    only_movable,
     outer_sum,
     project,
 )
@@ -85,11 +87,23 @@ class FenchelYoungLoss(nn.Module):
     def forward(self, costs: Tensor, true_solution: Tensor) -> Tensor:
         costs, dtype = promote("costs", costs)
         losses, epsilon, gradients = self._sample(costs.detach(), true_solution)
-        # Adds zero, with the sampled gradient and Hessian.
-        shift = displacement(costs).reshape(epsilon.shape[1:])
-        slopes, scores = project(gradients, shift), project(self._noise.score(epsilon), shift)
-        expansion = slopes - leave_one_out(slopes) * scores / (2 * self._noise.sigma)
-        return reduce(losses + expansion.mean(0).view(losses.shape), self.reduction).to(dtype)
+
+        def definition(costs: Tensor) -> Tensor:
+            """Adds zero, with the sampled gradient and Hessian."""
+            shift = displacement(costs).reshape(epsilon.shape[1:])
+            slopes, scores = project(gradients, shift), project(self._noise.score(epsilon), shift)
+            expansion = slopes - leave_one_out(slopes) * scores / (2 * self._noise.sigma)
+            return reduce(losses + expansion.mean(0).view(losses.shape), self.reduction)
+
+        def pull_back(cotangent: Tensor) -> Tensor:
+            count = epsilon.shape[0] * (epsilon.shape[1] if self.reduction == "mean" else 1)
+            return only_movable(gradients.sum(0) * (cotangent.reshape(-1, 1) / count), costs)
+
+        if losses.requires_grad:
+            return definition(costs).to(dtype)
+        return fused(costs, lambda _: (reduce(losses.detach(), self.reduction), pull_back), definition).to(
+            dtype
+        )
 
     def derivatives(self, costs: Tensor, true_solution: Tensor) -> tuple[Tensor, Tensor, HessianSum] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_positive, promote
+from .._dispatch import fused
 from ._noise import Distribution, Noise
 from ._perturbation import Solver, as_output, check_solution, check_solver, solve_samples
 
@@ -85,6 +86,16 @@ class _Second:
     kwargs: dict[str, Any]
     step: float
 
+    def gradient(self, inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
+        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
+        moved = inputs.add(incoming.nan_to_num(0.0, 0.0, 0.0), alpha=self.step)
+        others = solve_samples(self.solver, moved, self.args, self.kwargs).outputs.detach()
+        return _mean(others - solutions) / self.step + 0 * incoming
+
+
+def _mean(samples: Tensor) -> Tensor:
+    return samples[0] if samples.shape[0] == 1 else samples.mean(0)
+
 
 def _interpolate(
     solver: Solver, step: float, noise: Noise | None, costs: Tensor, /, *args: Any, **kwargs: Any
@@ -98,9 +109,12 @@ def _interpolate(
         inputs = fixed.sub(noise.draw(fixed), alpha=noise.sigma)
         solutions = solve_samples(solver, inputs.clone(), args, kwargs).outputs
     check_solution(solutions.shape[1:], costs.shape)
-    return _Interpolation.apply(costs, inputs, solutions.detach(), _Second(solver, args, kwargs, step)).to(
-        dtype
-    )
+    second, solutions = _Second(solver, args, kwargs, step), solutions.detach()
+    return fused(
+        costs,
+        lambda _: (_mean(solutions).clone(), partial(second.gradient, inputs, solutions)),
+        lambda costs: _Interpolation.apply(costs, inputs, solutions, second),
+    ).to(dtype)
 
 
 class _Interpolation(torch.autograd.Function):
@@ -117,11 +131,8 @@ class _Interpolation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
-        (costs, inputs, solutions), second = ctx.saved_tensors, ctx.second
-        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
-        moved = inputs.add(incoming.detach().nan_to_num(0.0, 0.0, 0.0), alpha=second.step)
-        others = solve_samples(second.solver, moved, second.args, second.kwargs).outputs.detach()
-        gradient = (others - solutions).mean(0) / second.step + 0 * incoming.detach()
+        costs, inputs, solutions = ctx.saved_tensors
+        gradient = ctx.second.gradient(inputs, solutions, incoming.detach())
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             gradient = _Final.apply(gradient, costs, incoming)
         return gradient, None, None, None

@@ -81,6 +81,11 @@ def displacement(y: Tensor) -> Tensor:
     return finite - finite.detach()
 
 
+def only_movable(gradient: Tensor, y: Tensor) -> Tensor:
+    """A gradient by `displacement(y)`, as a gradient by `y`."""
+    return gradient.reshape(y.shape) * (y.abs() < math.inf)
+
+
 def by_problem(samples: Tensor, batch: torch.Size) -> Tensor:
     """(samples, *batch, ...) as (samples, N, the rest)."""
     return samples.reshape(len(samples), math.prod(batch), math.prod(samples.shape[1 + len(batch) :]))

@@ -6,7 +6,18 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_choice, check_count, promote
-from ._noise import Distribution, HessianSum, Noise, by_problem, displacement, leave_one_out, outer_sum
+from .._dispatch import fused
+from ._noise import (
+    Distribution,
+    HessianSum,
+    Noise,
+    by_problem,
+    displacement,
+    leave_one_out,
+    only_movable,
+    outer_sum,
+    project,
+)
 from ._perturbation import Solver, check_solver, problem_dims, solve_samples
 
 VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
@@ -85,11 +96,21 @@ class Smoothed:
     def __call__(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         y, dtype = promote("y", y)
         mean, epsilon, deltas, _ = self.sample(y.detach(), args, kwargs)
-        # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
-        # and has the right expectation at every other: so each of its derivatives is unbiased.
-        shift = displacement(y).reshape(epsilon.shape[1:]) / self._noise.sigma
-        reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
-        return (mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)).to(dtype)
+
+        def definition(y: Tensor) -> Tensor:
+            # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
+            # and has the right expectation at every other: so each of its derivatives is unbiased.
+            shift = displacement(y).reshape(epsilon.shape[1:]) / self._noise.sigma
+            reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
+            return mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)
+
+        def pull_back(cotangent: Tensor) -> Tensor:
+            slopes = project(deltas, cotangent.reshape(deltas.shape[1:])) / (len(epsilon) * self._noise.sigma)
+            return only_movable((slopes.unsqueeze(-1) * self._noise.score(epsilon)).sum(0), y)
+
+        if mean.requires_grad:
+            return definition(y).to(dtype)
+        return fused(y, lambda _: (mean.detach(), pull_back), definition).to(dtype)
 
     def derivatives(
         self, y: Tensor, /, *args: Any, **kwargs: Any

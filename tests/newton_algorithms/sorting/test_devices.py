@@ -76,6 +76,16 @@ def test_the_path_of_other_devices_equals_the_kernels_for_operators(operator, di
     assert_close(defined, value_and_gradient(function, x))
 
 
+@pytest.mark.parametrize("distribution", ["logistic", "gaussian"])
+def test_the_path_of_other_devices_keeps_the_gradient_of_huge_mistakes(distribution):
+    (x, labels, _), loss = arguments(7), RankingLoss(distribution=distribution)
+    x = (1000 * x).float()
+    with Counter():
+        defined = value_and_gradient(loss, x, labels)
+    expected = value_and_gradient(loss, x, labels)
+    assert_close(defined, expected, rtol=1e-4, atol=1e-4 * expected[1].abs().max().item())
+
+
 @every_loss
 def test_losses_stay_on_the_device(loss):
     assert all(result.is_meta for result in value_and_gradient(loss, *arguments(device="meta")))
