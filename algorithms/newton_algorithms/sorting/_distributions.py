@@ -14,6 +14,14 @@ PHI_OFFSET = 1e-10
 LOG_ZERO = -1e30  # −inf would give NaN gradients
 
 
+def log_sum_exp(x: Tensor, dim: int) -> Tensor:
+    """Keeps `dim`. torch differentiates its own as exp(x − result), which rounding ruins when x is huge."""
+    if not x.requires_grad:
+        return x.logsumexp(dim, True)
+    top = x.detach().amax(dim, True).clamp(min=torch.finfo(x.dtype).min)
+    return top + (x - top).exp().sum(dim, True).log()
+
+
 class Distribution(NamedTuple):
     tail: Callable[[Tensor], Tensor]
     run: Callable[[Tensor], Tensor]  # 1 over the tail's slope

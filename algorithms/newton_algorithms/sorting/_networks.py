@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import Linearised, with_own_gradient
-from ._distributions import DISTRIBUTIONS, LOG_ZERO, PHI_OFFSET
+from ._distributions import DISTRIBUTIONS, LOG_ZERO, PHI_OFFSET, log_sum_exp
 from ._wiring import partners
 
 
@@ -24,7 +24,7 @@ def _mix(rows: Tensor, sources: Tensor, shares: Tensor, logs: bool) -> Tensor:
         for pick, factor in zip(picks, factors, strict=True):
             # Partners take equal shares of each other, so a share may be applied before the exchange.
             terms.append((states[-1] + factor if logs else states[-1].expand_as(pick)).gather(3, pick))
-            states.append(terms[-1].logsumexp(2, True) if logs else (terms[-1] * factor).sum(2, True))
+            states.append(log_sum_exp(terms[-1], 2) if logs else (terms[-1] * factor).sum(2, True))
 
         def pull_back(cotangent: Tensor) -> Tensor:
             rates, flows = torch.stack(terms, 1), [cotangent.unsqueeze(2)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import Linearised, is_fusable, with_own_gradient
-from ._distributions import LOG_ZERO
+from ._distributions import LOG_ZERO, log_sum_exp
 from ._launch import LabelledLists, ranking_loss
 from ._list_loss import Found, ListLoss
 from ._memory import check_memory
@@ -21,7 +21,7 @@ def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
     dominant = log_wrong > math.log(0.75)  # 1 − M would cancel, so add up the row's other entries
     log_others = log_mass.masked_fill(dominant, LOG_ZERO)
     wrong = log_wrong.masked_fill(dominant, LOG_ZERO).exp()
-    log_spared = torch.where(dominant, log_others.logsumexp(1, keepdim=True), torch.log1p(-wrong))
+    log_spared = torch.where(dominant, log_sum_exp(log_others, 1), torch.log1p(-wrong))
 
     def pull_back(cotangent: Tensor) -> Tensor:
         rates = right.addcdiv(wrong, wrong - 1).addcmul_(log_others.softmax(1), dominant.any(1, keepdim=True))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._distributions import LOG_ZERO
+from ._distributions import LOG_ZERO, log_sum_exp
 
 GROWTH = {"neural_sort": 2.0, "soft_sort": 0.0}
 WIDEST_GAP = 1e20
@@ -54,7 +54,7 @@ class Softmax(NamedTuple):
         ranks = count - 1 - torch.arange(min(k, x.shape[1]), device=x.device)
         log_p, order = self._log_rows(x, count, ranks.clamp(min=0))
         log_weights = (weights.gather(1, ranks.clamp(min=0)) * (ranks >= 0)).log().clamp(min=LOG_ZERO)
-        return x.scatter(1, order, (log_p + log_weights.unsqueeze(2)).logsumexp(1))
+        return x.scatter(1, order, log_sum_exp(log_p + log_weights.unsqueeze(2), 1).squeeze(1))
 
     def log_mass(self, x: Tensor, count: Tensor, groups: Tensor) -> Tensor:
         log_p, order = self._log_rows(x, count)

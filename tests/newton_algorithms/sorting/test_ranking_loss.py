@@ -124,3 +124,12 @@ def test_a_score_at_the_end_of_the_range_acts_like_any_distant_one():
     loss, labels = RankingLoss(temperature=0.01), torch.arange(4)
     lists = [torch.tensor([low, 0.02, 0.0, 0.05]) for low in (torch.finfo().min, -1e9)]
     assert_close(*(loss.derivatives(x, labels)[:2] for x in lists))
+
+
+@pytest.mark.parametrize("distribution", ["gaussian", "logistic"])
+@pytest.mark.parametrize("scale", [1e2, 1e5])
+def test_autograd_keeps_float32_gradients_exact_far_from_sorted(distribution, scale):
+    scores, labels = torch.randn(2, 20, 6)
+    gradient = torch.func.grad(RankingLoss(distribution=distribution))
+    found, expected = gradient(scale * scores, labels), gradient((scale * scores).double(), labels)
+    assert ((found - expected).norm(dim=1) <= 1e-3 * expected.norm(dim=1)).all()
