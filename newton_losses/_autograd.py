@@ -1,6 +1,5 @@
 """The gradient and Hessian of a loss that the wrapper knows nothing about."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._graph import LossGraph
-from ._scalars import read
+from ._scalars import is_finite, read
 
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
 _BATCHED_ELEMENTS = 2**16
@@ -84,7 +83,7 @@ class AutogradHessian:
         if self._count and self._gradient.requires_grad:
             for rows, images in self._images(vectors.to(self._y.dtype)):
                 total = weights @ images.to(self._dtype)
-                if (abs(read(total.sum())) < math.inf) is not True:  # leave out the samples at a kink
+                if is_finite(read(total.sum())) is not True:  # leave out the samples at a kink
                     total = weights @ images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0)
                 products[rows] = total
         return products.double() * self._scale

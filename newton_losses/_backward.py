@@ -1,6 +1,5 @@
 """The two autograd nodes that replace a gradient by the Newton direction."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._protocol import HessianSum
-from ._scalars import Scalar, read, where
+from ._scalars import Scalar, is_finite, read, where
 from ._stepper import STEPPERS, Call, Stepper
 
 # Given the gradient from above: the rows gᵢ in float64, and the Hessian if it is wanted.
@@ -130,7 +129,7 @@ class Attach(torch.autograd.Function):
         else:
             upstream = read(incoming if incoming.is_cpu else incoming.double())
             rows, hessian = derive(upstream)
-        if dtype == torch.float16 or not (isinstance(upstream, float) and math.isfinite(upstream)):
+        if dtype == torch.float16 or is_finite(upstream) is not True:
             # Where the ordinary gradient would overflow, the scaler must hear of it and the state must not.
             count = call.shape[0] if stepper.reduction == "mean" else 1
             ordinary = (rows * upstream / count).to(dtype)

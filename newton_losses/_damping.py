@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._scalars import TINY, Scalar, maximum, minimum, read, where
+from ._scalars import TINY, Scalar, is_finite, maximum, minimum, read, where
 from ._state import State
 
 # A row whose ‖g‖² exceeds the running mean by this factor is a spike. An event of probability p exceeds it
@@ -62,7 +62,7 @@ def advance(state: State, squares: Tensor, total: Scalar, loss: Scalar) -> State
 
 def _surprise(state: State, loss: Scalar) -> tuple[Scalar, State]:
     """How many times further than usual the loss lies above its least value. Unlimited, if it is unknown."""
-    known = abs(loss) < math.inf
+    known = is_finite(loss)
     least = where(known, minimum(loss, state.least_loss), state.least_loss)
     excess = where(known, loss - least, 0.0)
     surprise = where(known, minimum(excess / (state.excess_loss + TINY), _SPIKE_FACTOR), _SPIKE_FACTOR)
@@ -77,7 +77,7 @@ def noise_damping(state: State, unit_curvature: Tensor) -> tuple[Scalar, State]:
     latest: Scalar = 1.0
     if state.previous is not None and state.previous.shape == unit_curvature.shape:
         distance = read(torch.dist(unit_curvature, state.previous)) / math.sqrt(2)
-        known = distance < math.inf
+        known = is_finite(distance)
         latest = where(known, distance, latest)
         noise = where(known, noise + _NOISE_RATE * (distance - noise), noise)
     damping = _NOISE_FACTOR * maximum(noise, latest) + _LEAST_DAMPING

@@ -3,6 +3,7 @@
 A float's arithmetic is a hundred times as fast as a tensor's, but reading one from a GPU stalls it.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -32,3 +33,7 @@ def minimum(a: Scalar, b: Scalar) -> Scalar:
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
     return where(a > b, a, b)
+
+
+def is_finite(value: Scalar) -> bool | Tensor:
+    return value.isfinite() if isinstance(value, Tensor) else math.isfinite(value)

@@ -16,7 +16,7 @@ from ._curvature import CURVATURES, Problem
 from ._damping import advance, warm_up
 from ._group import Group
 from ._protocol import HessianSum
-from ._scalars import Scalar, read, where
+from ._scalars import Scalar, is_finite, read, where
 from ._state import State
 from ._step_info import StepInfo
 
@@ -133,7 +133,7 @@ class Stepper:
         total = read(all_squares.sum())
 
         # All processes see the same norms, so all skip an overflowed or NaN batch together.
-        finite = total < math.inf
+        finite = is_finite(total)
         if finite is False:
             return gradients, sum(counts), start, None
         rows = gradients

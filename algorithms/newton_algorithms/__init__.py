@@ -5,6 +5,7 @@ from .smoothing import FenchelYoungLoss, SmoothedSquaredError, blackbox, imle, n
 from .sorting import (
     NDCGLoss,
     RankingLoss,
+    RobustRankingLoss,
     SpearmanLoss,
     TopKLoss,
     soft_permutation,
@@ -12,7 +13,6 @@ from .sorting import (
     soft_sort,
     soft_topk,
 )
-from .sorting._robust_loss import RobustRankingLoss
 
 __all__ = [
     "FenchelYoungLoss",
