@@ -72,7 +72,7 @@ class Run:
 
     Attributes:
         history: At each validation: the step, the mean training loss since the last, the metrics, and the
-            training time so far, by the clock ("seconds") and on the processor ("cpu_seconds").
+            training time since the first step, by the clock ("seconds") and the processor ("cpu_seconds").
         test: The metrics of the model that validated best.
         diverged: Whether a non-finite gradient ended the run early.
     """

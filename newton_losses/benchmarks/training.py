@@ -87,6 +87,8 @@ class _Trainer:
                 self.run.diverged = True
                 return
             losses.append(loss)
+            if self.step == 1:  # it may have compiled a kernel
+                started, started_on_cpu = time.perf_counter(), time.process_time()
             if progress is not None:
                 progress(self.step)
         before = history[-1] if history else {"seconds": 0.0, "cpu_seconds": 0.0}
