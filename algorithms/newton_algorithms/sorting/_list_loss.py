@@ -1,5 +1,7 @@
 """What the losses on lists share: their options, and the checks of their arguments."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from ._methods import Method, Temperature, choose_method
 
 # Each list's loss (B,) and gradient (B, n), or None where only the definition can answer.
 Found = tuple[np.ndarray, np.ndarray] | None
+# The same as tensors, with a function from a weight for each list to Σ wᵢHᵢ.
+Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]] | None
 
 
 def masked(x: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:

@@ -5,6 +5,8 @@ are zero, and what it returns for them is ignored. Where they apply, it offers
 
 - `matrix`: P, as (B, rank, item), and `sort`: Px;
 - `spread`: each item's mean, over its soft ranks, of rising weights (B, rank);
+- `spread_hessian`: by sorted position, the Hessians of a loss whose derivatives by those shares are `slopes`
+  (B, n) and `bends` (B,) times the identity; and the item at each position;
 - `log_mass`: the log of each rank's mass on each group of items, as (B, group, rank).
 """
 

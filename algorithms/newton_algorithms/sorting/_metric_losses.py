@@ -1,9 +1,7 @@
 """Relaxations of NDCG and Spearman's correlation, as losses."""
 
 import math
-from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,43 +9,13 @@ from .._arguments import check_count
 from .._dispatch import is_fusable
 from ._hard_ranks import average_ranks
 from ._kernels.metrics import ndcg, spearman
-from ._launch import read_labels
-from ._launch_operators import operate, pack
-from ._list_loss import Found, ListLoss, masked
-from ._lists import Operation
-from ._memory import check_memory
+from ._list_loss import masked
 from ._methods import Temperature
-from ._weights import Discount, Weigh, own_rank, tabulate_full
+from ._share_loss import ShareLoss
+from ._weights import Discount, Weigh, own_rank
 
 
-class _MetricLoss(ListLoss):
-    """A loss of each item's share of some weights on the ranks."""
-
-    _kernel: Callable[..., bool]
-
-    def _weigh(self) -> Weigh:
-        raise NotImplementedError
-
-    def _shares(self, scores: Tensor, mask: Tensor | None) -> Tensor:
-        return Operation("spread", self._method(), self._weigh()).apply(scores, mask, self.temperature)
-
-    def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
-        if isinstance(self.temperature, Tensor) or labels.requires_grad:
-            return None
-        operation = Operation("spread", self._method(), self._weigh()).with_default(self.temperature)
-        check_memory(operation.method, "spread", scores, fused=True)
-        if (lists := pack(operation.method, scores, mask)) is None:
-            return None
-        shares, pull_back = operate(operation.method, "spread", lists, operation.weights(lists))
-        (batch, n), dtype, (grades, real) = shares.shape, shares.dtype, read_labels(labels, mask)
-        losses, rates = np.zeros(batch, dtype), np.zeros((batch, n), dtype)
-        weights = tabulate_full(operation.weigh, n, dtype)[0]
-        if not self._kernel(shares, grades, real, grades.argsort(1), weights, losses, rates):
-            return None
-        return losses, pull_back(rates) if gradient else rates[:0]
-
-
-class NDCGLoss(_MetricLoss):
+class NDCGLoss(ShareLoss):
     """1 − NDCG@k, with each item's discount 1/log₂(1 + place) averaged over its soft places.
 
     The gain of a label is 2^label − 1, and labels must not be negative. A list whose labels are all equal has
@@ -101,7 +69,7 @@ class NDCGLoss(_MetricLoss):
         return graded * (1 - reached / torch.where(graded, ideal, 1))
 
 
-class SpearmanLoss(_MetricLoss):
+class SpearmanLoss(ShareLoss):
     """1 − ρ, by Spearman's formula on the soft ranks r and the labels' ranks t, with ties averaged.
 
     The loss is ½‖r − t‖²/‖t − mean t‖², which is 6Σ(r − t)²/(n³ − n) without ties. It does not divide by the

@@ -58,3 +58,15 @@ class Projection(NamedTuple):
     def spread(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
         order = _order(x, count)
         return x.scatter(1, order, _project(self._cooled(x.gather(1, order), count), weights, count))
+
+    def spread_hessian(
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, bends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The shares are piecewise linear, and their Jacobian removes each block's mean."""
+        order = _order(x, count)
+        blocks = _blocks(self._cooled(x.gather(1, order), count) - weights, count)
+        together = (blocks.unsqueeze(1) == blocks.unsqueeze(2)).to(x.dtype)
+        factors = bends.unsqueeze(1) * self._cooled(torch.ones_like(x), count).square()
+        hessians = together.mul_((-factors / together.sum(2)).unsqueeze(2))
+        hessians.diagonal(dim1=1, dim2=2).add_(factors)
+        return hessians, order

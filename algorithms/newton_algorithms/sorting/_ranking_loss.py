@@ -1,7 +1,6 @@
 """The cross-entropy between a relaxed permutation matrix and the true one."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from .._dispatch import Linearised, is_fusable, with_own_gradient
 from ._distributions import LOG_ZERO, log_sum_exp
 from ._launch import LabelledLists, ranking_loss
-from ._list_loss import Found, ListLoss
+from ._list_loss import Derivatives, Found, ListLoss
 from ._memory import check_memory
 from ._methods import Temperature, require_matrix, stretch
 
@@ -90,9 +89,7 @@ class RankingLoss(ListLoss):
             scores = torch.where(mask, scores, 0) * stretch(self._method(), temperature.reshape(()), scores)
         return super()._reduced(scores, labels, mask)
 
-    def derivatives(
-        self, scores: Tensor, labels: Tensor, mask: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]] | None:
+    def derivatives(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Derivatives:
         """Each list's loss and gradient, and a function from weights to the weighted sum of their Hessians.
 
         `NewtonLoss` calls this. It returns `None` where only autograd can answer. Lists with a NaN are left

@@ -1,11 +1,10 @@
 """A ranking loss that levels off for lists that are far from right."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
+from ._list_loss import Derivatives
 from ._methods import Temperature
 from ._ranking_loss import RankingLoss
 
@@ -49,9 +48,7 @@ class RobustRankingLoss(nn.Module):
         losses, knee = self.unbounded(scores, labels, mask), _knee(scores, mask)
         return reduce(knee * torch.atan(losses / knee), self.reduction).to(dtype)
 
-    def derivatives(
-        self, scores: Tensor, labels: Tensor, mask: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]] | None:
+    def derivatives(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Derivatives:
         """The chain rule on `RankingLoss.derivatives`."""
         if (offer := self.unbounded.derivatives(scores, labels, mask)) is None:
             return None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._distributions import LOG_ZERO, log_sum_exp
 
@@ -20,6 +21,12 @@ class Softmax(NamedTuple):
     name: str
     temperature: float
 
+    def _tolls(self, x: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights (..., rank, gap) of each gap for the positions above it, and for those below."""
+        steps = torch.arange(x.shape[1] - 1, dtype=x.dtype, device=x.device) - ranks.unsqueeze(-1)
+        growth = GROWTH[self.name]
+        return (1 + growth * steps) * (steps >= 0), (1 - growth * (steps + 1)) * (steps < 0)
+
     def _log_rows(self, x: Tensor, count: Tensor, ranks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """log P (B, rank, position) for `ranks` (B, rank) or all of them, and the item at each position."""
         positions = torch.arange(x.shape[1], device=x.device)
@@ -27,10 +34,7 @@ class Softmax(NamedTuple):
         order = x.detach().masked_fill(~real, torch.inf).argsort(dim=1, stable=True)
         values = x.gather(1, order)
         gaps = (values.diff() * real[:, 1:] / self.temperature).clamp(max=WIDEST_GAP).unsqueeze(1)
-        steps = (positions[:-1] - (positions if ranks is None else ranks).unsqueeze(-1)).to(x.dtype)
-        up = (1 + GROWTH[self.name] * steps) * (steps >= 0)
-        down = (1 - GROWTH[self.name] * (steps + 1)) * (steps < 0)
-        pad = torch.nn.functional.pad
+        up, down = self._tolls(x, positions if ranks is None else ranks)
         costs = pad((up * gaps).cumsum(2), (1, 0)) + pad((down * gaps).flip(2).cumsum(2).flip(2), (0, 1))
         return torch.where(real.unsqueeze(1), -costs, LOG_ZERO).log_softmax(2), order
 
@@ -48,6 +52,29 @@ class Softmax(NamedTuple):
         real = torch.arange(x.shape[1], device=x.device) < count
         columns = torch.where(real.unsqueeze(2), log_p, LOG_ZERO).softmax(1)
         return x.scatter(1, order, (columns * weights.unsqueeze(2)).sum(1))
+
+    def spread_hessian(
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, bends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """By gap t, log P[r, q] has the slope toll[r, t]·(P[r, t + 1:].sum() − [q > t]), so products do."""
+        log_p, order = self._log_rows(x, count)
+        positions = torch.arange(x.shape[1], device=x.device)
+        real, above = (positions < count).unsqueeze(2), (positions[:, None] > positions[:-1]).to(x.dtype)
+        toll = torch.sub(*self._tolls(x, positions)) / self.temperature
+        p, slopes = log_p.exp(), slopes.gather(1, order).unsqueeze(2)
+        columns = p.mul(real).mT  # (position, rank). Each has at least 1/n, from the rank of its own position
+        columns = columns / columns.sum(2, keepdim=True).masked_fill_(~real, 1)
+        weights = weights.unsqueeze(1)
+        offsets = columns * (weights - (columns * weights).sum(2, keepdim=True))
+        beyond = p @ above
+        paid = toll * beyond
+        jacobian, drift = (mix @ paid - (mix @ toll) * above for mix in (offsets, columns))
+        by_log_p = (offsets * slopes).mT
+        by_gap = toll * (by_log_p @ above - by_log_p.sum(2, keepdim=True) * beyond)
+        upper = (toll - paid).mT @ by_gap - by_gap.mT @ paid
+        across = jacobian.mT @ (bends[:, None, None] / 2 * jacobian - slopes * drift)
+        by_gaps = upper.triu() + upper.triu(1).mT + across + across.mT
+        return pad(by_gaps, (1, 1, 1, 1)).diff(dim=1).diff(dim=2), order
 
     def log_top(self, x: Tensor, count: Tensor, weights: Tensor, k: int) -> Tensor:
         """The log of wᵀP, for weights that are zero below the last k ranks."""

@@ -145,6 +145,21 @@ def test_metric_kernels_equal_the_definition_for_grades_of_any_size(loss, scale)
     assert_close(value_and_gradient(loss, x, labels, mask), (value, gradient))
 
 
+@pytest.mark.parametrize("make", [partial(NDCGLoss, k=4), SpearmanLoss])
+@pytest.mark.parametrize("method", ["neural_sort", "soft_sort", "projection"])
+@pytest.mark.parametrize(
+    ("batch", "n", "temperature"), [(9, 1, 1.0), (9, 6, None), (45, 40, 0.3), (3, 9, 1e-4)]
+)
+def test_metric_hessians_equal_autograd(make, method, batch, n, temperature):
+    loss, weights = make(method, temperature=temperature, reduction="none"), randn(batch).abs()
+    x, labels, mask = randn(batch, n), torch.randint(4, (batch, n)), torch.rand(batch, n) < 0.8
+    mask[0], x[1] = False, x[1].round()
+    expected = torch.autograd.functional.hessian(
+        lambda shift: weights @ loss(x + shift, labels, mask), 0 * x[0], vectorize=True
+    )
+    assert_close(loss.derivatives(x, labels, mask)[2](weights), expected, rtol=1e-7, atol=1e-5)
+
+
 def test_bad_labels():
     with pytest.raises(ValueError, match="from 0 to 2; got 3"):
         TopKLoss(1)(torch.zeros(2, 3), torch.tensor([0, 3]))

@@ -82,6 +82,17 @@ def test_wiring_sorts_every_list_of_zeros_and_ones_and_long_permutations(network
         assert all((a <= b).all() for a, b in itertools.pairwise(wires))
 
 
+@pytest.mark.parametrize("method", ["neural_sort", "soft_sort"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_long_rows_leave_out_only_what_underflows(name, method):
+    x = randn(2, 150, requires_grad=True)
+    function = partial(OPERATORS[name], method=method, temperature=1e-3, mask=torch.rand(2, 150) < 0.9)
+    result, (expected, pull_back) = function(x), torch.func.vjp(function, x)
+    cotangent = torch.randn_like(result)
+    assert_close(result, expected, rtol=1e-9, atol=1e-300)
+    assert_close(torch.autograd.grad(result, x, cotangent), pull_back(cotangent))
+
+
 @every_operator
 @pytest.mark.parametrize("masked", [False, True])
 def test_kernels_equal_the_definition(operator, masked):

@@ -1,7 +1,8 @@
 """NDCG's and Spearman's losses of the items' soft discounts or ranks, with their derivatives by those.
 
-Both take `order`, which sorts each list's labels, and the `weights` of a full list's ranks. They return False
-for labels that only the definition can answer or refuse.
+Both take `order`, which sorts each list's labels, and the `weights` of a full list's ranks. They fill in the
+losses, their slopes, and the second derivative that a list's items share. They return False for labels that
+only the definition can answer or refuse.
 """
 
 import math
@@ -22,8 +23,8 @@ def _real_items(order: Any, mask: Any, items: Any) -> int:
 
 
 @jit()
-def ndcg(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, losses: Any, rates: Any) -> bool:
-    n = labels.shape[1]
+def ndcg(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, results: Any) -> bool:
+    n, (losses, slopes, _) = labels.shape[1], results
     items, gains = zeros(n, 0), zeros(n, 0.0)
     for i in range(len(labels)):
         count = _real_items(order[i], mask[i], items)
@@ -44,12 +45,13 @@ def ndcg(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, losses: 
             reached += gain * shares[i, items[q]]
         losses[i], scale = 1 - reached / ideal, -1 / ideal
         for q in range(count):
-            rates[i, items[q]] = gains[q] * scale
+            slopes[i, items[q]] = gains[q] * scale
     return True
 
 
 @jit()
-def spearman(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, losses: Any, rates: Any) -> bool:
+def spearman(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, results: Any) -> bool:
+    losses, slopes, bends = results
     items, errors = zeros(labels.shape[1], 0), zeros(labels.shape[1], 0.0)
     for i in range(len(labels)):
         count = _real_items(order[i], mask[i], items)
@@ -65,7 +67,7 @@ def spearman(shares: Any, labels: Any, mask: Any, order: Any, weights: Any, loss
             spread += (truth - (count + 1) / 2) ** 2
             squares += errors[q] ** 2
         scale = 1 / spread if spread else 0.0
-        losses[i] = squares * scale / 2
+        losses[i], bends[i] = squares * scale / 2, scale
         for q in range(count):
-            rates[i, items[q]] = errors[q] * scale
+            slopes[i, items[q]] = errors[q] * scale
     return True

@@ -124,13 +124,13 @@ def _run(worker: int, lists: Any, growth: float, steepness: float, results: Any)
         loss, scale, curved = zero, 1 / max(count * count, 1), m > 0 and weights[i] != 0
         for first in range(0, count, WIDTH):
             ranks, new = ranks_from(first, count, zero)
-            partition = softmax(gaps, count, ranks, growth, costs, row.p)
+            partition = softmax(gaps, 0, count, ranks, growth, costs, row.p)
             loss += where(new, _row_loss(costs, partition, groups, count, ranks, row), 0)
-            add_by_gap(row.gradient, count, ranks, new, growth, by_gap)
+            add_by_gap(row.gradient, 0, count, ranks, new, growth, by_gap)
             for t in range(count - 1 if curved else 0):
                 above, below = tolls(ranks, t, growth)
                 _widen_gap(row, groups, count, t, above - below, by_group, product)
-                add_by_gap(product, count, ranks, new, growth, by_gaps[t])
+                add_by_gap(product, 0, count, ranks, new, growth, by_gaps[t])
         losses[i] = math.nan if count < 0 else total(loss) * scale
         if len(gradients):
             drain_to_items(by_gap, count, items, scale * steepness, gradients[i])

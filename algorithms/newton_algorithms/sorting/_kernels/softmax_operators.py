@@ -9,7 +9,7 @@ from ..._jit import Kernel, jit
 from ..._lanes.elementary import total
 from ..._lanes.vector import WIDTH, lane, where, with_lane, zero_for, zeros
 from .operations import MATRIX, SORT, SPREAD
-from .softmax_rows import add_by_gap, drain_to_items, ranks_from, softmax, sort_list
+from .softmax_rows import add_by_gap, drain_to_items, ranks_from, reach, softmax, sort_list
 
 
 @jit()
@@ -30,9 +30,10 @@ def _run(
                 for at in range(used):
                     by_rank = with_lane(by_rank, at, source[first + at])
             ranks, new = ranks_from(first, count, zero)
-            softmax(gaps, count, ranks, growth, costs, p)
-            mean = zero
-            for q in range(count):
+            start, stop = reach(gaps, count, first, growth)
+            softmax(gaps, start, stop, ranks, growth, costs, p)
+            mean, span = zero, range(max(start, 0), stop)
+            for q in span:
                 item, rate = items[q], zero
                 if operation == SORT:
                     rate += values[item]
@@ -48,15 +49,15 @@ def _run(
                 by_p[q] = rate
                 mean += p[q] * rate
             if backward:
-                for q in range(count):
+                for q in span:
                     by_p[q] = p[q] * (by_p[q] - mean) * (by_rank if operation == SORT else zero + 1)
-                add_by_gap(by_p, count, ranks, new, growth, by_gap)
+                add_by_gap(by_p, start, stop, ranks, new, growth, by_gap)
             elif operation == SORT:
                 for at in range(used):
                     out[i, 0, first + at] = lane(mean, at)
             elif operation == MATRIX:
                 for at in range(used):
-                    for q in range(count):
+                    for q in span:
                         out[i, first + at, items[q]] = lane(p[q], at)
         if backward:
             drain_to_items(by_gap, count, items, steepness, out[i, 0])

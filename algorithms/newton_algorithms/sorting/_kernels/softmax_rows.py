@@ -3,6 +3,7 @@
 Items stand in sorted order. The logit of position q in row r is minus the cost of the gaps between them.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,31 +41,51 @@ def tolls(ranks: Any, t: int, growth: float) -> Any:
     return where(above, 1 + growth * (t - ranks), 0), where(above, 0, 1 + growth * (ranks - (t + 1)))
 
 
+@inline
+def reach(gaps: Any, count: int, first: int, growth: float) -> tuple[int, int]:
+    """The span of positions outside which the rows from `first` on underflow to zero."""
+    if count <= 4 * WIDTH:  # not worth the search
+        return 0, count
+    start, stop, limit = first, min(first + WIDTH, count), -math.log(np.finfo(gaps.dtype).tiny) + 1
+    cost, toll = 0.0, 1.0
+    while start > 0 and cost < limit:
+        start -= 1
+        cost, toll = cost + toll * gaps[start], toll + growth
+    cost, toll = 0.0, 1.0
+    while stop < count and cost < limit:
+        cost, toll = cost + toll * gaps[stop - 1], toll + growth
+        stop += 1
+    return start, stop
+
+
 @helper
-def softmax(gaps: Any, count: int, ranks: Any, growth: float, costs: Any, p: Any) -> Any:
-    """Fill the costs and the probabilities. Returns the sum that normalised them."""
-    costs[0] = cost = ranks * 0
-    for t in range(count - 1):
+def softmax(gaps: Any, start: int, stop: int, ranks: Any, growth: float, costs: Any, p: Any) -> Any:
+    """Fill the costs and the probabilities of a span of positions. Returns the sum that normalised them."""
+    start = max(start, 0)  # so that the compiler drops its test for negative indices
+    costs[start] = cost = ranks * 0
+    for t in range(start, stop - 1):
         costs[t + 1] = costs[t] + tolls(ranks, t, growth)[0] * gaps[t]
-    for t in range(count - 2, -1, -1):
+    for t in range(stop - 2, start - 1, -1):
         cost += tolls(ranks, t, growth)[1] * gaps[t]
         costs[t] += cost
     partition = ranks * 0
-    for q in range(count):
+    for q in range(start, stop):
         p[q] = exp(0 - costs[q])
         partition += p[q]
     inverse = 1 / partition
-    for q in range(count):
+    for q in range(start, stop):
         p[q] *= inverse
     return partition
 
 
 @helper
-def add_by_gap(by_logit: Any, count: int, ranks: Any, new: Any, growth: float, by_gap: Any) -> None:
+def add_by_gap(
+    by_logit: Any, start: int, stop: int, ranks: Any, new: Any, growth: float, by_gap: Any
+) -> None:
     """Add derivatives by the logits, as derivatives by the gaps."""
     below = above = ranks * 0
-    for t in range(count - 1):
-        u = count - 2 - t
+    for t in range(max(start, 0), stop - 1):
+        u = start + stop - 2 - t
         below += where(new, by_logit[t], 0)
         above += where(new, by_logit[u + 1], 0)
         by_gap[t] -= tolls(ranks, t, growth)[1] * below
