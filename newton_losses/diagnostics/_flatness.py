@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from ..linalg._decompose import decompose, symmetric_part
+from ..linalg._operator import Function
 from ..linalg._symmetric import resolution, slack, square
 
 
-class _LogFlatness(torch.autograd.Function):
+class _LogFlatness(Function):
     """log det A / n − log(tr A / n). Its gradient needs no eigenvectors, so ties cannot disturb it."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(A: Tensor, slack: float) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._decompose import assemble, decompose, reciprocal_above, symmetric_part, weigh_in_basis
+from ._operator import Function
 from ._symmetric import resolution, slack, square, without_autocast
 
 
@@ -62,9 +63,7 @@ def check_backward(backward: str) -> None:
         raise ValueError(f"backward must be one of {', '.join(map(repr, BACKWARDS))}; got {backward!r}")
 
 
-class Eigh(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class Eigh(Function):
     @staticmethod
     def forward(A: Tensor, slack: float, require: str, backward: str) -> tuple[Tensor, Tensor]:
         values, rows = decompose(A, slack, require, True)
@@ -120,10 +119,8 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
     return Eigendecomposition(values.to(dtype), vectors.to(dtype))
 
 
-class _Projector(torch.autograd.Function):
+class _Projector(Function):
     """Differentiates only across the cut, so close eigenvalues on one side of it cost no accuracy."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(A: Tensor, values: Tensor, vectors: Tensor, kept: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Matrix roots by iteration, differentiated in constant memory.
 
-The derivative of a function of a symmetric matrix is self-adjoint. So the backward pass runs the iteration
-again, carrying the incoming gradient along as a tangent, and no iterate is stored.
+A converged iteration has the true root's gradient. For a truncated one, the backward pass runs it again with
+the incoming gradient as a tangent, since the derivative of a function of a symmetric matrix is self-adjoint.
 """
 
 import math
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
 from ._decompose import decompose, symmetric_part
-from ._operator import operator
+from ._operator import Function, operator
+from ._spectral_root import root_gradient, scalar_roots
 from ._symmetric import indefinite_error, resolution, singular_error, symmetrised, underflow, without_autocast
 
 # Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
@@ -74,7 +75,7 @@ def _iterate(
     steps: int | None,
     tolerance: float,
 ) -> Tensor:
-    """The root of `A`, or given `G`, the gradient of the root's inner product with `G`."""
+    """The root of `A`, or given `G` and `steps`, the gradient of the root's inner product with `G`."""
     shape, n = A.shape, A.shape[-1]
     if A.numel() == 0:
         return A.new_empty(shape)
@@ -97,18 +98,36 @@ def _iterate(
         root = run(Dense(start, None), weights, inverse).value
         return symmetric_part(root * (nonzero * scale**power)).reshape(shape)
     grad, overlap = _differentiate(start, symmetric_part(G).reshape(-1, n, n), weights, inverse)
-    if steps is not None:  # short of convergence, the result depends on the trace that scaled it
-        through_trace = power * overlap - (grad * unit).sum((-2, -1))
-        grad = grad + through_trace[:, None].expand(-1, n).diag_embed()
+    # Short of convergence, the result depends on the trace that scaled it.
+    through_trace = power * overlap - (grad * unit).sum((-2, -1))
+    grad = grad + through_trace[:, None].expand(-1, n).diag_embed()
     return (grad * (nonzero * scale ** (power - 1))).reshape(shape)
 
 
 _iterate_operator = operator(shapes=lambda A, *_: A.new_empty(A.shape))(_iterate)
 
 
-class _IterativeRoot(torch.autograd.Function):
-    generate_vmap_rule = True
+class _ConvergedRoot(Function):
+    @staticmethod
+    def forward(
+        A: Tensor, slack: float, require: str, inverse: bool, method: str, tolerance: float
+    ) -> Tensor:
+        return _iterate_operator(A, None, slack, require, inverse, method, None, tolerance)
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        A, ctx.slack, _, ctx.inverse = inputs[:4]
+        ctx.save_for_backward(A, output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        A, R = ctx.saved_tensors
+        values, rows = decompose(A.detach(), ctx.slack, "symmetric", True)
+        grad = root_gradient(grads[0], ctx.inverse, R, scalar_roots(values, ctx.inverse), rows)
+        return grad, None, None, None, None, None
+
+
+class _TruncatedRoot(Function):
     @staticmethod
     def forward(A: Tensor, G: Tensor | None, options: tuple[Any, ...]) -> Tensor:
         with without_autocast(A):
@@ -123,7 +142,7 @@ class _IterativeRoot(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         A, G = ctx.saved_tensors
         if G is None:
-            return _IterativeRoot.apply(A, grads[0], ctx.options), None, None
+            return _TruncatedRoot.apply(A, grads[0], ctx.options), None, None
         with without_autocast(A):  # higher derivatives unroll the iteration
             pull_back = torch.func.vjp(lambda A, G: _iterate(symmetric_part(A), G, *ctx.options), A, G)[1]
             return *pull_back(grads[0]), None
@@ -138,8 +157,10 @@ def _checked_ridge(A: Tensor, slack: float, require: str) -> Tensor:
 def iterative_root(
     A: Tensor, slack: float, require: str, inverse: bool, method: str, steps: int | None, tolerance: float
 ) -> Tensor:
-    if method == "halley" or steps is None or steps > _MOST_UNROLLED_STEPS:
-        return _IterativeRoot.apply(A, None, (slack, require, inverse, method, steps, tolerance))
+    if steps is None:
+        return _ConvergedRoot.apply(A, slack, require, inverse, method, tolerance)
+    if method == "halley" or steps > _MOST_UNROLLED_STEPS:
+        return _TruncatedRoot.apply(A, None, (slack, require, inverse, method, steps, tolerance))
     # A few Newton-Schulz steps are cheaper to store than to repeat.
     unit, trace, nonzero = _by_trace(symmetric_part(A))
     start = unit + _checked_ridge(A.detach(), slack, require).view(unit.shape)

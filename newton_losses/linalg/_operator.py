@@ -1,5 +1,6 @@
-"""Makes code that branches on a tensor's values usable under `vmap`, `torch.compile` and on meta tensors."""
+"""Makes functions of matrices usable under `vmap`, `torch.compile` and on meta tensors."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,18 @@ import torch
 from torch import Tensor
 
 
+class Function(torch.autograd.Function):
+    """An autograd function that `vmap` can batch by itself."""
+
+    generate_vmap_rule = True
+
+    def __init_subclass__(cls) -> None:
+        # `apply` asks for this on every call, which takes as long as a small matrix's decomposition.
+        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+
+
 def operator(*, shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Register a function of batched matrices as a torch operator, whose empty outputs `shapes` makes.
+    """Register a function that branches on values as a torch operator, whose empty outputs `shapes` makes.
 
     `torch.library.custom_op` does the same, but its first call spends a second importing the compiler.
     """

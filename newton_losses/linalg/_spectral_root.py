@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._decompose import assemble, decompose, weigh_in_basis
+from ._operator import Function
 from ._symmetric import resolution, without_autocast
 
 
@@ -23,10 +24,8 @@ def _pair_weights(roots: Tensor) -> Tensor:
     return torch.threshold_(roots.unsqueeze(-1) + roots.unsqueeze(-2), 0, torch.inf).reciprocal_()
 
 
-class _Lyapunov(torch.autograd.Function):
+class _Lyapunov(Function):
     """The symmetric X with RX + XR = sym(G), where R has the given eigenvalues and eigenvectors."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(R: Tensor, G: Tensor, roots: Tensor, vectors: Tensor) -> Tensor:
@@ -44,10 +43,8 @@ class _Lyapunov(torch.autograd.Function):
             return -(H @ X + X @ H), H, None, None
 
 
-class SpectralRoot(torch.autograd.Function):
+class SpectralRoot(Function):
     """Returns the root, then its eigenvalues and eigenvectors, which only the backward pass needs."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(A: Tensor, slack: float, require: str, inverse: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,18 +61,19 @@ class SpectralRoot(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        R, roots, rows = ctx.saved_tensors
-        if (G := grads[0]) is None:
+        if grads[0] is None:
             return None, None, None, None
-        with without_autocast(R):
-            if torch.is_grad_enabled():  # a higher derivative may follow
-                grad = _Lyapunov.apply(R, G, roots, rows.mT)
-                if ctx.inverse:
-                    grad = -(R @ (R @ grad @ R) @ R)
-            else:
-                weights = _pair_weights(roots)
-                if ctx.inverse:
-                    squares = roots.square()
-                    weights = weights.mul_(-squares.unsqueeze(-1)).mul_(squares.unsqueeze(-2))
-                grad = weigh_in_basis(rows.mT, weights, G)
-        return grad, None, None, None
+        return root_gradient(grads[0], ctx.inverse, *ctx.saved_tensors), None, None, None
+
+
+def root_gradient(G: Tensor, inverse: bool, R: Tensor, roots: Tensor, rows: Tensor) -> Tensor:
+    """The gradient of ⟨G, R⟩, for a root R whose eigenvalues are `roots` and eigenvectors `rows`."""
+    with without_autocast(R):
+        if torch.is_grad_enabled():  # a higher derivative may follow
+            grad = _Lyapunov.apply(R, G, roots, rows.mT)
+            return -(R @ (R @ grad @ R) @ R) if inverse else grad
+        weights = _pair_weights(roots)
+        if inverse:
+            squares = roots.square()
+            weights = weights.mul_(-squares.unsqueeze(-1)).mul_(squares.unsqueeze(-2))
+        return weigh_in_basis(rows.mT, weights, G)

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..linalg._operator import Function
 from ..linalg._symmetric import without_autocast
 
 
-class Moments(torch.autograd.Function):
+class Moments(Function):
     """Maps X, of shape (batch, d, n), to its row means (batch, d, 1) and XXᵀ/n."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(X: Tensor) -> tuple[Tensor, Tensor]:
