@@ -27,8 +27,8 @@ def _refuse_second_derivative() -> None:
 class Redirect(torch.autograd.Function):
     """Copies `y`, and turns the ordinary gradient that comes back into the direction: no extra pass.
 
-    The second output is two zeros, for `tapped` to add to the loss. They bring back the loss's value, and the
-    gradient from above, which a loss weight or a GradScaler has multiplied into the first output's.
+    The second output is zero, for `tapped` to add to the loss. It brings back the gradient from above, which
+    a loss weight or a GradScaler has multiplied into the first output's.
     """
 
     @staticmethod
@@ -44,15 +44,18 @@ class Redirect(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.tap = (handle, count, size, training), tap
         ctx.save_for_backward(mask)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-            ctx.stepper, ctx.call = STEPPERS[handle], Call((count, size), mask, training)
-        return y.clone(), y.new_zeros(2, dtype=torch.float64)
+        if torch.compiler.is_compiling():
+            return y.clone(), y.new_zeros(2, dtype=torch.float64)
+        ctx.set_materialize_grads(False)
+        ctx.stepper, ctx.call = STEPPERS[handle], Call((count, size), mask, training)
+        return y.clone(), y.new_zeros((), dtype=torch.float64)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, echo: Tensor | None) -> tuple[Tensor | None, ...]:
         echo = echo if ctx.tap else None
         if torch.compiler.is_compiling():
+            if echo is not None and not echo.ndim:  # compiled autograd, after an eager forward pass
+                echo = torch.stack([echo, echo * ctx.call.loss])
             result = _opaque_redirect(gradient, echo, *ctx.saved_tensors, *ctx.options)
         elif gradient is None:
             if ctx.tap:
@@ -65,7 +68,11 @@ class Redirect(torch.autograd.Function):
 
 
 def tapped(value: Tensor, zeros: Tensor) -> Tensor:
-    """`value`, joined to `Redirect`'s zeros so that their gradient is (u, u·value) for u from above."""
+    """`value`, joined to `Redirect` so that it learns the loss and the gradient u from above."""
+    if not zeros.ndim:
+        zeros.grad_fn.call.loss = value.detach()  # type: ignore[union-attr]
+        return (value + zeros).to(value.dtype)
+    # A compiled node keeps nothing but tensors. So it has two zeros, whose gradient is (u, u·value).
     seen = value.detach().double().nan_to_num(0.0, 0.0, 0.0)
     return value + (zeros * torch.stack([torch.ones_like(seen), seen])).sum().to(value.dtype)
 
@@ -73,7 +80,7 @@ def tapped(value: Tensor, zeros: Tensor) -> Tensor:
 def _redirect(stepper: Stepper, call: Call, gradient: Tensor, echo: Tensor | None) -> Tensor:
     scale: Scalar
     if echo is not None:
-        scale, call.loss = read(echo[0]), echo[1] / echo[0]
+        scale = read(echo)
     else:
         scale = stepper.grad_scale() if callable(stepper.grad_scale) else stepper.grad_scale
     count = call.shape[0] if stepper.reduction == "mean" else 1
@@ -93,7 +100,9 @@ def _opaque_redirect(
     size: int,
     training: bool,
 ) -> Tensor:
-    return _redirect(STEPPERS[handle], Call((count, size), mask, training), gradient, echo).contiguous()
+    upstream, loss = (None, None) if echo is None else (echo[0], echo[1] / echo[0])
+    call = Call((count, size), mask, training, loss)
+    return _redirect(STEPPERS[handle], call, gradient, upstream).contiguous()
 
 
 @_opaque_redirect.register_fake

@@ -205,6 +205,16 @@ def test_a_compiled_step_equals_the_eager_one(kind, backend):
     assert_close(state(criterion), state(twin), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:The .grad attribute")
+def test_compiled_autograd_after_an_eager_forward_pass():
+    criterion, (y, q) = warmed("fisher"), torch.randn(2, 8, 3)
+    twin, value = copy.deepcopy(criterion), 2 * criterion(y.requires_grad_(), q)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        value.backward()
+    assert_close(y.grad, gradient(lambda y: 2 * twin(y, q), y))
+    assert_close(state(criterion), state(twin))
+
+
 @every_kind
 @both_dampings
 @pytest.mark.parametrize("shape", [(8, 3), (3, 8)])
