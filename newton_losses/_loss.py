@@ -140,17 +140,16 @@ class NewtonLoss(NewtonModule):
         """The loss's own derivatives, if it offers them for this call."""
         if not self._is_fused or self._output_dims != y.ndim - batch_axes:
             return None
-        if self._needs_hessian and call.shape[1] > DENSE_LIMIT:
-            return None
         loss_fn: Any = self.loss_fn
+        if self._needs_hessian and call.shape[1] > DENSE_LIMIT and not getattr(loss_fn, "matrix_free", False):
+            return None
         offer = loss_fn.derivatives(y.detach(), *arguments[0], **arguments[1])
         if offer is None:
             return None
         losses, gradient, hessian = offer
-        dtype = torch.float64 if y.dtype == torch.float64 else torch.float32
 
         def derive(upstream: Scalar) -> tuple[Tensor, HessianSum]:
-            return gradient.reshape(call.shape).double(), lambda weights: hessian(weights.to(dtype))
+            return gradient.reshape(call.shape).double(), hessian
 
         return reduce_losses(losses, y.shape[:batch_axes], self._stepper.reduction), derive
 

@@ -14,6 +14,9 @@ class FusedLoss(Protocol):
     Attributes:
         output_dims: How many trailing axes of `y` make one sample's output: 1 for a list, 2 for a grid.
             Any loss may set this alone, without `derivatives`.
+
+    Past 1,024 outputs the Hessian comes from autograd, unless the loss sets `matrix_free = True`. The
+    function for Σ wᵢHᵢ must then have a method `multiply(weights, vectors)`, which is `vectors @ Σ wᵢHᵢ`.
     """
 
     output_dims: int

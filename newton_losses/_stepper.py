@@ -21,6 +21,7 @@ from ._state import State
 from ._step_info import StepInfo
 
 _ALONE = Group()
+_COLUMNS_AT_ONCE = 4096
 _handles = itertools.count()
 
 # A compiled graph can hold a number but not an object, so it finds its stepper here.
@@ -34,6 +35,16 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def is_finite_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _scaled(rows: Tensor, factor: Scalar, dtype: torch.dtype) -> Tensor:
+    """factor · rows in `dtype`, without a second float64 copy of long rows."""
+    if rows.shape[1] <= _COLUMNS_AT_ONCE or not rows.is_cpu:
+        return (rows * factor).to(dtype)
+    result = rows.new_empty(rows.shape, dtype=dtype)
+    for part, target in zip(rows.split(_COLUMNS_AT_ONCE, 1), result.split(_COLUMNS_AT_ONCE, 1), strict=True):
+        target.copy_(part * factor)
+    return result
 
 
 @dataclass(slots=True)
@@ -109,7 +120,7 @@ class Stepper:
             self.state = state
         # DistributedDataParallel averages over processes; this makes it an average over samples.
         share = self.group.size / max(count, 1) if self.reduction == "mean" else 1.0
-        result = (directions * (upstream * share)).to(dtype)
+        result = _scaled(directions, upstream * share, dtype)
         self.last_step = info
         return result
 
@@ -145,11 +156,8 @@ class Stepper:
         state = start = start.to(rows.device)
         if self.damping is None:
             state = warm_up(state, all_squares)
-        epsilon = torch.finfo(dtype).eps
         solution = CURVATURES[self.curvature].solve(
-            Problem(
-                rows, squares, total, counts, group, self.damping, self.indefinite, state, hessian, epsilon
-            )
+            Problem(rows, squares, total, counts, group, self.damping, self.indefinite, state, hessian, dtype)
         )
         if self.damping is None:
             state = advance(

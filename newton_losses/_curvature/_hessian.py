@@ -18,10 +18,11 @@ def hessian(problem: Problem) -> Solution:
     if problem.damping is None:
         return _automatic(problem)
     damping, size = problem.damping, problem.gradients.shape[1]
+    resolution = size**0.5 * torch.finfo(problem.dtype).eps
 
     def gains(eigenvalues: Tensor) -> Tensor:
         shifted = (eigenvalues.abs() if problem.indefinite == "abs" else eigenvalues) + damping
-        rounding = 0 if damping else size**0.5 * problem.epsilon * shifted.abs().amax(-1, keepdim=True)
+        rounding = 0 if damping else resolution * shifted.abs().amax(-1, keepdim=True)
         return torch.where(shifted.abs() > rounding, 1 / shifted, 1.0)  # singular: keep the gradient
 
     curvature = MeanHessian(problem, torch.ones_like(problem.squares))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._group import Group
@@ -20,7 +21,7 @@ class Problem(NamedTuple):
         total: The sum of the squared norms over all processes.
         counts: The number of rows of each process.
         damping: The paper's λ, or None for automatic damping.
-        epsilon: The precision that the derivatives were computed in.
+        dtype: The precision that the derivatives were computed in.
     """
 
     gradients: Tensor
@@ -32,7 +33,7 @@ class Problem(NamedTuple):
     indefinite: str
     state: State
     hessian: HessianSum | None
-    epsilon: float
+    dtype: torch.dtype
 
 
 class Solution(NamedTuple):

@@ -238,13 +238,12 @@ def test_the_matrix_free_hessian_solves_the_same_system(damping, indefinite, mon
 def test_the_first_automatic_step_equals_its_formula_on_every_route(size, scale):
     y, q = torch.randn(2, 3, size)
     hessian = torch.func.vmap(torch.func.jacrev(torch.func.grad(wavy)))(y, q).mean(0)
-    typical = hessian.norm().item() / size**0.5
-    damping = 30.0001 * typical
+    criterion = NewtonLoss(lambda y: scale * wavy(y, q), "hessian", reduction="sum")
+    found, damping = gradient(criterion, y).numpy() / scale, criterion.last_step.damping / scale
+    typical, is_estimated = damping / 30.0001, size == 400
+    assert typical == pytest.approx(hessian.norm().item() / size**0.5, rel=0.5 if is_estimated else 1e-5)
     expected = (typical + damping) * dense_directions(wavy, y, q, "hessian", damping)
-    found = gradient(NewtonLoss(lambda y: scale * wavy(y, q), "hessian", reduction="sum"), y) / scale
-    assert np.linalg.norm(found.numpy() - expected) < (1e-5 if size < 400 else 1e-3) * np.linalg.norm(
-        expected
-    )
+    assert np.linalg.norm(found - expected) < (1e-2 if is_estimated else 1e-5) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("curvature", CURVATURES)

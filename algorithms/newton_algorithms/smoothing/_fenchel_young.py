@@ -7,17 +7,8 @@ from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
 from .._dispatch import fused
-from ._noise import (
-    Distribution,
-    HessianSum,
-    Noise,
-    by_problem,
-    displacement,
-    leave_one_out,
-    only_movable,
-    outer_sum,
-    project,
-)
+from ._hessians import Factors, SampledHessians
+from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
 from ._perturbation import (
     Solver,
     check_solution,
@@ -66,6 +57,8 @@ class FenchelYoungLoss(nn.Module):
         (3.0, [[0.0, 0.0], [1.0, 0.0]])
     """
 
+    matrix_free = True
+
     def __init__(
         self,
         solver: Solver,
@@ -105,21 +98,21 @@ class FenchelYoungLoss(nn.Module):
             dtype
         )
 
-    def derivatives(self, costs: Tensor, true_solution: Tensor) -> tuple[Tensor, Tensor, HessianSum] | None:
+    def derivatives(
+        self, costs: Tensor, true_solution: Tensor
+    ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         if isinstance(true_solution, Tensor) and true_solution.requires_grad:
             return None
         costs, dtype = promote("costs", costs)
         losses, epsilon, gradients = self._sample(costs, true_solution)
 
-        def hessian(weights: Tensor) -> Tensor:
-            movable = costs.isfinite().reshape(epsilon.shape[1:])
-            scale = movable * (weights.unsqueeze(1) / (-2 * len(epsilon) * self._noise.sigma))
-            scores = self._noise.score(epsilon) * scale
-            half = outer_sum(leave_one_out(gradients), scores)
-            return half + half.T
+        def factors() -> Factors:
+            movable = costs.isfinite().reshape(epsilon.shape[1:]).to(costs.dtype)
+            scores = self._noise.score(epsilon) * (movable / (-len(epsilon) * self._noise.sigma))
+            return leave_one_out(gradients), scores, None
 
-        return losses.to(dtype), gradients.mean(0).view(costs.shape), hessian
+        return losses.to(dtype), gradients.mean(0).view(costs.shape), SampledHessians(factors)
 
     def _sample(self, costs: Tensor, true_solution: Tensor) -> _Samples:
         check_target("true_solution", true_solution, costs.shape)

@@ -1,7 +1,6 @@
 """Noise distributions: how to draw them, and what their densities say about derivatives."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from .._arguments import check_choice, check_count, check_positive
 
 Distribution = Literal["normal", "gumbel"]
-HessianSum = Callable[[Tensor], Tensor]  # from a weight per problem to Σ wᵢHᵢ
 
 
 @dataclass(frozen=True)
@@ -67,12 +65,6 @@ class Noise:
 def project(samples: Tensor, rows: Tensor) -> Tensor:
     """⟨samples[s, n], rows[n]⟩. A plain product, since autocast would round a matrix product."""
     return (samples * rows).sum(-1)
-
-
-def outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """Σ left[s, n] right[s, n]ᵀ. Autocast leaves a product in place alone."""
-    size = left.shape[-1]
-    return left.new_zeros(size, size).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
 
 def displacement(y: Tensor) -> Tensor:

@@ -7,17 +7,8 @@ from torch import Tensor
 
 from .._arguments import check_choice, check_count, promote
 from .._dispatch import fused
-from ._noise import (
-    Distribution,
-    HessianSum,
-    Noise,
-    by_problem,
-    displacement,
-    leave_one_out,
-    only_movable,
-    outer_sum,
-    project,
-)
+from ._hessians import Factors, SampledHessians
+from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
 from ._perturbation import Solver, check_solver, problem_dims, solve_samples
 
 VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
@@ -89,6 +80,8 @@ class _Samples(NamedTuple):
 class Smoothed:
     """What `smoothed` returns."""
 
+    matrix_free = True
+
     def __init__(self, fn: Solver, noise: Noise, variance_reduction: str, dims: int | None) -> None:
         self._fn, self._noise, self._variance_reduction = fn, noise, variance_reduction
         self.output_dims = dims
@@ -114,7 +107,7 @@ class Smoothed:
 
     def derivatives(
         self, y: Tensor, /, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor, HessianSum] | None:
+    ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
         samples = self.sample(y, args, kwargs)
@@ -123,26 +116,26 @@ class Smoothed:
         return samples.mean.to(dtype), *self.estimate(y, samples.epsilon, samples.deltas)
 
     def estimate(
-        self, y: Tensor, epsilon: Tensor, deltas: Tensor, factors: Tensor | None = None
-    ) -> tuple[Tensor, HessianSum]:
+        self, y: Tensor, epsilon: Tensor, deltas: Tensor, residuals: Tensor | None = None
+    ) -> tuple[Tensor, SampledHessians]:
         """The gradient and Hessians of a scalar whose Δ is `deltas`, of shape (samples, N, 1).
 
-        Each Hessian gains JᵀJ, where J is the smoothed Jacobian of a vector whose Δ is `factors`.
+        Each Hessian gains JᵀJ, where J is the smoothed Jacobian of a vector whose Δ is `residuals`.
         """
         movable, sigma = y.isfinite().reshape(epsilon.shape[1:]), self._noise.sigma
         score, deltas = self._noise.score(epsilon) * movable, deltas / (len(epsilon) * sigma)
         terms = deltas * score
 
-        def hessian(weights: Tensor) -> Tensor:
-            left, scale = terms, weights.unsqueeze(1) / sigma
-            if factors is not None:
-                count, rows, left = len(epsilon), factors.transpose(0, 1), terms.transpose(0, 1).clone()
+        def factors() -> Factors:
+            left = terms
+            if residuals is not None:
+                count, rows, left = len(epsilon), residuals.transpose(0, 1), terms.transpose(0, 1).clone()
                 overlaps = rows.new_zeros(len(rows), count, count).baddbmm_(rows, rows.mT)
                 left = left.baddbmm_(overlaps / (count**2 * sigma), score.transpose(0, 1)).transpose(0, 1)
-            diagonal = ((deltas * self._noise.score_slope(epsilon)).sum(0) * movable * scale).sum(0)
-            return outer_sum(left * scale, score) - diagonal.diag()
+            diagonal = (deltas * self._noise.score_slope(epsilon)).sum(0) * movable
+            return left / sigma, score, diagonal / -sigma
 
-        return terms.sum(0).view(y.shape), hessian
+        return terms.sum(0).view(y.shape), SampledHessians(factors)
 
     def sample(self, y: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Samples:
         epsilon, count = self._noise.draw(y), self._noise.samples

@@ -5,7 +5,8 @@ from typing import Literal
 from torch import Tensor, nn
 
 from .._arguments import REDUCTIONS, check_choice, promote, reduce
-from ._noise import HessianSum, by_problem, project
+from ._hessians import SampledHessians
+from ._noise import by_problem, project
 from ._perturbation import check_target
 from ._smoothed import Smoothed
 
@@ -28,6 +29,8 @@ class SmoothedSquaredError(nn.Module):
         tensor(1.)
     """
 
+    matrix_free = True
+
     def __init__(self, solver: Smoothed, *, reduction: Literal["mean", "sum", "none"] = "mean") -> None:
         super().__init__()
         if not isinstance(solver, Smoothed) or solver.output_dims is None:
@@ -42,7 +45,7 @@ class SmoothedSquaredError(nn.Module):
         errors = by_problem((solution - target.to(y.dtype))[None], batch)
         return reduce(errors.square().sum(-1).view(batch), self.reduction).to(dtype)
 
-    def derivatives(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor, HessianSum] | None:
+    def derivatives(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
         mean, epsilon, deltas, batch = self.solver.sample(y, (), {})

@@ -127,7 +127,7 @@ def _relaxed_sweep() -> Iterator[Case]:
 
 def _loss_sweep() -> Iterator[Case]:
     """Each of our steps, Newton or not, beside the plain step of the same method around scipy."""
-    for batch, side in ((1, 8), (100, 15), (1, 29)):
+    for batch, side in ((1, 8), (100, 15), (1, 29), (20, 48), (1, 96)):
         costs, labels = _problem(batch, side, side)
         for method, (build, peer_loss, curvatures) in PEER_LOSSES.items():
             peer = _step(partial(peer_loss, ScipyPaths(Grid(), costs[0])), costs, labels)

@@ -70,6 +70,16 @@ def test_fused_derivatives_equal_autograd_even_with_walls(method, noise):
     torch.manual_seed(1)
     blocks = torch.autograd.functional.hessian(lambda c: loss(c, truth) @ weights, costs, vectorize=True)
     assert_close(blocks.view(4, 16, 4, 16).sum((0, 2)), hessian(weights))
+    vectors = torch.randn(3, 16, dtype=weights.dtype)
+    assert_close(hessian.multiply(weights, vectors), vectors @ hessian(weights))
+
+
+@pytest.mark.parametrize("method", TWICE)
+def test_a_grid_too_large_for_the_matrix_gets_autograds_direction(method):
+    loss, costs = losses(shortest_path)[method], 1 + torch.rand(2, 33, 33, dtype=torch.float64)
+    truth = shortest_path(torch.rand_like(costs))
+    fused, traced = (NewtonLoss(f, "hessian", 1e4) for f in (loss, lambda *args: loss(*args)))
+    assert_close(*(1e4 * gradient(f, costs.requires_grad_(), truth) for f in (fused, traced)))
 
 
 @pytest.mark.parametrize("method", TWICE)
