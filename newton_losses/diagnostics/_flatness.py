@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..linalg._decompose import decompose, symmetric_part
+from ..linalg._decompose import decompose
 from ..linalg._operator import Function
-from ..linalg._symmetric import resolution, slack, square
+from ..linalg._symmetric import resolution, slack, square, symmetric_part
 
 
 class _LogFlatness(Function):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._operator import operator
-from ._symmetric import indefinite_error, resolution, singular_error, symmetrised, underflow
+from ._symmetric import indefinite_error, resolution, singular_error, symmetric_part, symmetrised, underflow
 
 _LARGEST_IN_LANES = 256
 
@@ -51,10 +51,6 @@ def assemble(values: Tensor, vectors: Tensor) -> Tensor:
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
     """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
     return symmetric_part(vectors @ (vectors.mT @ G @ vectors).mul_(weights) @ vectors.mT)
-
-
-def symmetric_part(A: Tensor) -> Tensor:
-    return (A + A.mT).mul_(0.5)
 
 
 def reciprocal_above(x: Tensor, floor: Tensor | float) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._decompose import assemble, decompose, reciprocal_above, symmetric_part, weigh_in_basis
+from ._decompose import assemble, decompose, reciprocal_above, weigh_in_basis
 from ._operator import Function
-from ._symmetric import resolution, slack, square, without_autocast
+from ._symmetric import resolution, slack, square, symmetric_part, without_autocast
 
 
 class Eigendecomposition(NamedTuple):

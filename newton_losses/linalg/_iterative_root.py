@@ -11,10 +11,18 @@ import torch
 from torch import Tensor
 
 from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
-from ._decompose import decompose, symmetric_part
+from ._decompose import decompose
 from ._operator import Function, operator
 from ._spectral_root import root_gradient, scalar_roots
-from ._symmetric import indefinite_error, resolution, singular_error, symmetrised, underflow, without_autocast
+from ._symmetric import (
+    indefinite_error,
+    resolution,
+    singular_error,
+    symmetric_part,
+    symmetrised,
+    underflow,
+    without_autocast,
+)
 
 # Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
 _LARGEST_DENSE_GAIN = 30

@@ -1,52 +1,14 @@
-"""Damped solves with symmetric matrices."""
+"""The wrapper's solves: with a damped Gram matrix, and in a symmetric matrix's eigenvectors."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._symmetric import promoted, slack, square, symmetrised
+from ._cholesky import damped_cholesky
 
 # Up to this condition number a float64 Cholesky factor keeps at least nine digits of the answer.
 _CHOLESKY_CONDITION = 1e6
-
-
-def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
-    """Solve (A + damping·I) x = b by Cholesky's method, in float64 whatever the input's dtype.
-
-    Args:
-        A: Symmetric matrices, (..., m, m), positive definite once damped.
-        b: Vectors, (m,) or (..., m) with the leading axes of `A`; otherwise matrices, (..., m, k).
-        damping: A non-negative number added to the diagonal.
-
-    Returns:
-        x, differentiable in `A` and `b`.
-
-    Examples:
-        >>> solve_spd(torch.tensor([[1.0, 0.0], [0.0, 3.0]]), torch.tensor([2.0, 2.0]), damping=1.0)
-        tensor([1.0000, 0.5000])
-    """
-    if not 0 <= damping < math.inf:
-        raise ValueError(f"damping must be finite and non-negative; got {damping!r}")
-    (A, dtype), (b, b_dtype) = square(A), promoted(b, "b")
-    is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
-    columns = b.unsqueeze(-1) if is_vector else b
-    if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:
-        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
-    checkable = not A.is_meta and not torch.compiler.is_compiling()
-    if checkable:
-        symmetrised(A.detach(), slack(dtype))
-    wide = A.double()
-    factor, failures = _damped_cholesky((wide + wide.mT) / 2, damping)
-    if checkable and failures.any():
-        raise ValueError(f"A + {damping}·I is not positive definite; raise the damping")
-    x = torch.cholesky_solve(columns.double(), factor).to(torch.promote_types(dtype, b_dtype))
-    return x.squeeze(-1) if is_vector else x
-
-
-def _damped_cholesky(A: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-    return torch.linalg.cholesky_ex(A + damping * torch.eye(A.shape[-1], dtype=A.dtype, device=A.device))
 
 
 def solve_gram(rows: Tensor, damping: float | Tensor, trace: float | Tensor) -> Tensor:
@@ -60,7 +22,7 @@ def solve_gram(rows: Tensor, damping: float | Tensor, trace: float | Tensor) -> 
         if damping == 0:
             return torch.linalg.pinv(rows).T
         if isinstance(trace, float) and trace <= _CHOLESKY_CONDITION * damping:
-            factor, _ = _damped_cholesky(rows.T @ rows, damping)
+            factor, _ = damped_cholesky(rows.T @ rows, damping)
             return rows @ torch.cholesky_inverse(factor)
     # GᵀG would round away every row that a spike dwarfs. With [G; √λ I] = [Q₁; Q₂] R the answer is Q₁Q₂ᵀ/√λ,
     # and Householder's method is accurate row by row once the largest rows come first.

@@ -47,6 +47,10 @@ def resolution(values: Tensor) -> Tensor:
     return (factor * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
 
 
+def symmetric_part(A: Tensor) -> Tensor:
+    return (A + A.mT).mul_(0.5)
+
+
 def symmetrised(A: Tensor, slack: float) -> Tensor:
     """Return the symmetric part of `A`, which must be finite and symmetric up to `slack`."""
     skew = A - A.mT  # NaN or infinite wherever A is

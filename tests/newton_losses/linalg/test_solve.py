@@ -3,8 +3,8 @@ import pytest
 import scipy.linalg
 import torch
 
+from newton_losses.linalg import solve_spd
 from newton_losses.linalg._krylov import lanczos
-from newton_losses.linalg._solve import solve_spd
 
 
 def spd(*shape):
@@ -27,10 +27,20 @@ def test_float32_input_is_solved_to_float32_precision():
     np.testing.assert_allclose(x, np.linalg.solve(A.double(), b.double()), rtol=1e-6)
 
 
-def test_derivatives():
-    inputs = spd(3).requires_grad_(), torch.randn(3, dtype=torch.float64, requires_grad=True)
+@pytest.mark.parametrize(("batch", "shape"), [((), (3,)), ((2,), (3,)), ((), (2, 3, 2))])
+def test_derivatives(batch, shape):
+    inputs = spd(*batch, 3).requires_grad_(), torch.randn(shape, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(solve_spd, inputs)
     assert torch.autograd.gradgradcheck(solve_spd, inputs)
+
+
+def test_compiled_and_meta_solves():
+    A, b = spd(2, 3).requires_grad_(), torch.randn(2, 3, dtype=torch.float64)
+    compiled = torch.compile(solve_spd, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(solve(A, b).sum(), A) for solve in (compiled, solve_spd))
+    )
+    assert solve_spd(A.to("meta"), b.to("meta")).is_meta
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""Solves with positive definite matrices, by Cholesky's method."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._operator import Function
+from ._symmetric import promoted, slack, square, symmetric_part, symmetrised, without_autocast
+
+
+def damped_cholesky(A: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """The factor of A + damping·I, and where that is not positive definite."""
+    if damping:
+        A = A.add(torch.eye(A.shape[-1], dtype=A.dtype, device=A.device), alpha=damping)
+    return torch.linalg.cholesky_ex(A.mT)  # LAPACK reads by columns
+
+
+class _Solve(Function):
+    """A⁻¹B from the factor. Its derivatives are solves too, so the factorisation is never differentiated."""
+
+    @staticmethod
+    def forward(A: Tensor, B: Tensor, factor: Tensor) -> Tensor:
+        halfway = torch.linalg.solve_triangular(factor, B, upper=False)
+        return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], inputs[2], output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        A, factor, X = ctx.saved_tensors
+        H = _Solve.apply(A, grads[0], factor)
+        if not ctx.needs_input_grad[0]:
+            return None, H, None
+        with without_autocast(A):
+            left, right = torch.cat([H, X], -1) / -2, torch.cat([X, H], -1)
+            return left.to(A.dtype) @ right.to(A.dtype).mT, H, None
+
+
+def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
+    """Solve (A + damping·I) x = b by Cholesky's method, in float64 whatever the input's dtype.
+
+    Args:
+        A: Symmetric matrices, (..., m, m), positive definite once damped.
+        b: Vectors, (m,) or (..., m) with the leading axes of `A`; otherwise matrices, (..., m, k).
+        damping: A non-negative number added to the diagonal.
+
+    Returns:
+        x, differentiable in `A` and `b`.
+
+    Examples:
+        >>> solve_spd(torch.tensor([[1.0, 0.0], [0.0, 3.0]]), torch.tensor([2.0, 2.0]), damping=1.0)
+        tensor([1.0000, 0.5000])
+    """
+    if not 0 <= damping < math.inf:
+        raise ValueError(f"damping must be finite and non-negative; got {damping!r}")
+    (A, dtype), (b, b_dtype) = square(A), promoted(b, "b")
+    is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
+    columns = b.unsqueeze(-1) if is_vector else b
+    if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:
+        raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
+    checkable = not A.is_meta and not torch.compiler.is_compiling()
+    matrix = symmetrised(A.detach(), slack(dtype)) if checkable else symmetric_part(A.detach())
+    factor, failures = damped_cholesky(matrix.double(), damping)
+    if checkable and failures.any():
+        raise ValueError(f"A + {damping}·I is not positive definite; raise the damping")
+    x = _Solve.apply(A, columns.double(), factor).to(torch.promote_types(dtype, b_dtype))
+    return x.squeeze(-1) if is_vector else x
