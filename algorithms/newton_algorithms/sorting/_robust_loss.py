@@ -1,15 +1,19 @@
 """A ranking loss that levels off for lists that are far from right."""
 
-import torch
-from torch import Tensor, nn
+import math
+from types import ModuleType
+from typing import Any
 
-from .._arguments import REDUCTIONS, check_choice, promote, reduce
-from ._list_loss import Derivatives
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._list_loss import Derivatives, Found
 from ._methods import Temperature
 from ._ranking_loss import RankingLoss
 
 
-class RobustRankingLoss(nn.Module):
+class RobustRankingLoss(RankingLoss):
     """c · arctan(ℓ/c) of each list's `RankingLoss` ℓ, where c is half the loss of a uniform guess.
 
     Under NeuralSort, SoftSort or a logistic network, one misread item costs in proportion to its distance,
@@ -25,8 +29,6 @@ class RobustRankingLoss(nn.Module):
         tensor(0.3837)
     """
 
-    output_dims = 1
-
     def __init__(
         self,
         method: str = "soft_sort",
@@ -35,25 +37,30 @@ class RobustRankingLoss(nn.Module):
         distribution: str = "logistic",
         reduction: str = "mean",
     ) -> None:
-        super().__init__()
-        check_choice("reduction", reduction, REDUCTIONS)
-        self.unbounded = RankingLoss(
-            method, temperature=temperature, distribution=distribution, reduction="none"
-        )
-        self.reduction = reduction
+        super().__init__(method, temperature=temperature, distribution=distribution, reduction=reduction)
 
-    def forward(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Score lists (..., n). A higher label asks for a higher score; `mask` is True for real items."""
-        scores, dtype = promote("scores", scores)
-        losses, knee = self.unbounded(scores, labels, mask), _knee(scores, mask)
-        return reduce(knee * torch.atan(losses / knee), self.reduction).to(dtype)
+    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        losses = super()._losses(scores, labels, mask)
+        knee = _knee(torch, _counts(scores, mask).to(losses.dtype))
+        return knee * torch.atan(losses / knee)
+
+    def _on_host(self, scores: Tensor, labels: Tensor, mask: Tensor | None, gradient: bool) -> Found:
+        if (found := super()._on_host(scores, labels, mask, gradient)) is None:
+            return None
+        losses, gradients = found
+        counts = _counts(scores.numpy(force=True), None if mask is None else mask.numpy())
+        knee = _knee(np, counts.ravel().astype(losses.dtype))
+        angle = np.atan2(losses, knee)
+        if gradient:
+            gradients *= np.square(knee / np.hypot(losses, knee))[:, None]
+        return knee * angle, gradients
 
     def derivatives(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Derivatives:
         """The chain rule on `RankingLoss.derivatives`."""
-        if (offer := self.unbounded.derivatives(scores, labels, mask)) is None:
+        if (offer := super().derivatives(scores, labels, mask)) is None:
             return None
         losses, gradients, hessian_sum = offer
-        knee = _knee(scores.to(losses.dtype), mask)
+        knee = _knee(torch, _counts(scores, mask).to(losses.dtype))
         ratio = losses / knee
         slope = 1 / (1 + ratio.square())
 
@@ -65,8 +72,13 @@ class RobustRankingLoss(nn.Module):
         return knee * ratio.atan(), gradients * slope.unsqueeze(-1), robust_hessian_sum
 
 
-def _knee(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Half the binary entropy of 1/n, for each list's n real items."""
-    real = ~scores.isinf() if mask is None else mask & ~scores.isinf()
-    chance = 1 / real.sum(-1).clamp(min=2).to(scores.dtype)
-    return -(chance * chance.log() + (1 - chance) * torch.log1p(-chance)) / 2
+def _counts(scores: Any, mask: Any) -> Any:
+    """How many items of each list take part, for tensors or arrays."""
+    finite = abs(scores) < math.inf
+    return (finite if mask is None else finite & mask).sum(-1)
+
+
+def _knee(library: ModuleType, counts: Any) -> Any:
+    """Half the binary entropy of 1/n, in torch or NumPy."""
+    chance = 1 / library.where(counts < 2, 2, counts)
+    return -(chance * library.log(chance) + (1 - chance) * library.log1p(-chance)) / 2

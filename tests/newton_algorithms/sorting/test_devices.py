@@ -33,9 +33,7 @@ LOSSES = [
     SpearmanLoss(),
     RobustRankingLoss(),
 ]
-every_loss = pytest.mark.parametrize(
-    "loss", LOSSES, ids=lambda loss: f"{type(loss).__name__}-{getattr(loss, 'unbounded', loss).method}"
-)
+every_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: f"{type(loss).__name__}-{loss.method}")
 
 
 class Counter(TorchDispatchMode):

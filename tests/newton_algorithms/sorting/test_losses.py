@@ -11,13 +11,21 @@ from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 from torch.testing import assert_close
 
-from newton_algorithms import NDCGLoss, RankingLoss, SpearmanLoss, TopKLoss, soft_permutation
+from newton_algorithms import (
+    NDCGLoss,
+    RankingLoss,
+    RobustRankingLoss,
+    SpearmanLoss,
+    TopKLoss,
+    soft_permutation,
+)
 from newton_losses import NewtonLoss
 
 MATRIX_METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort"]
 METHODS = [*MATRIX_METHODS, "projection"]
 GRADED = [partial(RankingLoss, m) for m in MATRIX_METHODS]
 GRADED += [partial(loss, m) for loss in (NDCGLoss, SpearmanLoss) for m in METHODS]
+GRADED += [partial(RobustRankingLoss, "soft_sort")]
 LOSSES = GRADED + [partial(TopKLoss, 2, m) for m in MATRIX_METHODS]
 randn = partial(torch.randn, dtype=torch.float64)
 
