@@ -17,9 +17,10 @@ class Area(StrEnum):
 def speed(
     areas: Annotated[list[Area] | None, typer.Argument(help="What to time.", show_default="all")] = None,
     wide: Annotated[bool, typer.Option("--wide", help="Sweep sizes, dtypes and layouts instead.")] = False,
+    memory: Annotated[bool, typer.Option("--memory", help="Measure peak memory in place of time.")] = False,
     match: Annotated[str, typer.Option(help="Only the operations whose name contains this.")] = "",
     threads: Annotated[int | None, typer.Option(help="CPU threads.", show_default="torch's", min=1)] = None,
-    out: Annotated[Path | None, typer.Option(help="Folder for speed.json.", file_okay=False)] = None,
+    out: Annotated[Path | None, typer.Option(help="Folder for the figures as JSON.", file_okay=False)] = None,
 ) -> None:
     """Time each operation beside its peer, in alternation, through the public API."""
     import torch
@@ -28,4 +29,4 @@ def speed(
 
     if threads is not None and threads != torch.get_num_threads():
         torch.set_num_threads(threads)
-    report([str(area) for area in areas or Area], wide, match, out)
+    report([str(area) for area in areas or Area], wide=wide, memory=memory, match=match, out=out)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...diagnostics import sharpness, spectral_flatness
-from ...linalg import eigh, inv_sqrtm, sqrtm
+from ...linalg import eigh, inv_sqrtm, solve_spd, sqrtm
 from ...nn import CovariancePooling, PCADenoising, ZCAWhitening
 from .timing import Case, Operation
 
@@ -55,6 +55,10 @@ def _normalise(matrix: Map, group_size: int, weight: Tensor, bias: Tensor, x: Te
     centred, covariance = _covariance(x.transpose(0, 1).reshape(channels // group_size, group_size, -1))
     y = (matrix(covariance) @ centred).view(channels, -1) * weight + bias
     return y.view(channels, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
+
+
+def _solve_in_float64(A: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.solve(A.double(), b.double()).to(A.dtype)
 
 
 def _flatness(A: Tensor) -> Tensor:
@@ -145,6 +149,8 @@ def _wide_cases() -> Iterator[Case]:
             ours, peer = (partial(root, method=method, steps=steps) for root in (sqrtm, unrolled))
             yield _case(f"sqrtm {method} ({steps} steps)", A, ours, "the same, unrolled", peer)
         yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1], _SAME_LAPACK)
+        ours, peer = (partial(solve, b=torch.randn(batch, n)) for solve in (solve_spd, _solve_in_float64))
+        yield _case("solve_spd", A, ours, "torch's solve in float64", peer, _SAME_LAPACK)
         yield Case(
             f"spectral_flatness {batch}×{n}×{n}",
             partial(spectral_flatness, A),

@@ -95,6 +95,11 @@ def _blackbox(solver: ScipyPaths, costs: Tensor, labels: Tensor) -> Tensor:
     return (costs * (solver(moved) - solver(costs))).sum() / _STEP
 
 
+def _imle(solver: ScipyPaths, costs: Tensor, labels: Tensor) -> Tensor:
+    noisy = (costs + _SIGMA * torch.rand_like(costs).log().neg().log()).clamp(min=0)
+    return _blackbox(solver, noisy, labels)
+
+
 def _ours(method: str) -> Callable[[], Callable[..., Tensor]]:
     return lambda: build_loss(method, METHODS[method], batch=70, sweeps=25)
 
@@ -104,4 +109,5 @@ PEER_LOSSES = {
     "Fenchel-Young": (_ours("fenchel_young"), _fenchel_young, ("none", "fisher", "sample_fisher", "hessian")),
     "smoothed": (_ours("smoothed_algorithm"), _smoothed_algorithm, ("none", "hessian")),
     "blackbox": (_ours("blackbox"), _blackbox, ("none", "fisher")),
+    "I-MLE": (_ours("imle"), _imle, ("none",)),
 }

@@ -124,6 +124,17 @@ def _relaxed_sweep() -> Iterator[Case]:
         )
         yield Case(f"soft_shortest_path step, {name}", ours, "unfused torch", peer)
 
+    for batch, side in ((1, 8), (20, 8)):
+        costs, labels = _problem(batch, side, side)
+        for curvature in ("fisher", "sample_fisher", "hessian"):
+            options = {"graph": Grid(), "steps": 12, "loop": "for"}
+            ours, peer = (
+                _step(NewtonLoss(_squared(partial(path, **options)), curvature), costs, labels)
+                for path in (soft_shortest_path, unfused_soft_path)
+            )
+            name = f"soft_shortest_path, {curvature} step, {batch}×{side}×{side}"
+            yield Case(name, ours, "unfused torch", peer)
+
 
 def _loss_sweep() -> Iterator[Case]:
     """Each of our steps, Newton or not, beside the plain step of the same method around scipy."""

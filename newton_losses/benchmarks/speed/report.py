@@ -9,13 +9,22 @@ from rich.table import Table
 
 from ..comparison import console, progress_bars
 from ..storage import save_json
-from .timing import measure
+from .memory import peak_bytes
+from .timing import Case, measure
 
 
-def report(areas: list[str], wide: bool, match: str, out: Path | None) -> None:
+def _figures(case: Case, memory: bool) -> list[float]:
+    """Ours and the peer's, in megabytes or milliseconds."""
+    if memory:
+        return [peak_bytes(operation) / 1e6 for operation in (case.ours, case.peer)]
+    return [1000 * seconds for seconds in measure(case)]
+
+
+def report(areas: list[str], *, wide: bool, memory: bool, match: str, out: Path | None) -> None:
+    unit, name = ("MB", "memory") if memory else ("ms", "speed")
     machine = f"{platform.machine()}, torch {torch.__version__}, threads: {torch.get_num_threads()}"
-    table = Table("operation", "peer", title=machine, caption="ratio: the peer's time over ours")
-    for heading in ("ours ms", "peer ms", "ratio", "aim"):
+    table = Table("operation", "peer", title=machine, caption="ratio: the peer's figure over ours")
+    for heading in (f"ours {unit}", f"peer {unit}", "ratio", *([] if memory else ["aim"])):
         table.add_column(heading, justify="right", no_wrap=True)
     rows = []
     bars = progress_bars()
@@ -27,16 +36,17 @@ def report(areas: list[str], wide: bool, match: str, out: Path | None) -> None:
             for case in importlib.import_module(f".{area}", __package__).cases(wide):
                 if match not in case.name:
                     continue
-                ours, peer = (1000 * seconds for seconds in measure(case))
+                ours, peer = _figures(case, memory)
                 ratio = peer / ours
                 aim = f"{case.target:.3g}" if ratio >= case.target else f"missed {case.target:.3g}"
-                table.add_row(case.name, case.peer_name, f"{ours:.4g}", f"{peer:.4g}", f"{ratio:.3g}", aim)
+                figures = f"{ours:.4g}", f"{peer:.4g}", f"{ratio:.3g}", *([] if memory else [aim])
+                table.add_row(case.name, case.peer_name, *figures)
                 names = {"area": area, "operation": case.name, "peer": case.peer_name}
-                rows.append(names | {"ours_ms": ours, "peer_ms": peer, "target": case.target})
+                rows.append(names | {f"ours_{unit}": ours, f"peer_{unit}": peer, "target": case.target})
                 bars.update(bar, advance=1, refresh=True)
             bars.remove_task(bar)
     if not rows:
         raise ValueError(f"no operation's name contains {match!r}")
     console.print(table)
     if out is not None:
-        save_json(out / "speed.json", {"machine": machine, "cases": rows})
+        save_json(out / f"{name}.json", {"machine": machine, "cases": rows})

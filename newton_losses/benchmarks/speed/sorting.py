@@ -28,9 +28,8 @@ class _Input:
     n: int
     batch: int = 100
     dtype: torch.dtype = torch.float32
-    layout: str = (
-        ""  # "masked", "strided", or "in a model": the scores come from a layer that uses the threads
-    )
+    # "masked", "strided", or "in a model": the scores come from a layer that uses the threads.
+    layout: str = ""
 
     def __str__(self) -> str:
         extras = [self.layout, "float64" if self.dtype == torch.float64 else ""]
@@ -131,6 +130,11 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
         gains = 2.0**grades - 1
         return 1 - ((discounts @ softmax[1](x) * gains).sum(1) / (gains.sort()[0] @ discounts)).mean()
 
+    truth = one_hot(labels.argsort(), n).to(shape.dtype)
+
+    def robust(x: Tensor) -> Tensor:
+        return binary_cross_entropy(softmax[1](x), truth, reduction="none").mean((1, 2)).atan().mean()
+
     rows: list[tuple[torch.nn.Module, Tensor, str, Function]] = [
         (
             ours.TopKLoss(_TOP),
@@ -139,6 +143,7 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
             lambda x: -network[1](x)[:, -_TOP:].sum(1).gather(1, classes[:, None]).log().mean(),
         ),
         (ours.NDCGLoss(), grades, softmax[0], ndcg),
+        (ours.RobustRankingLoss("neural_sort"), labels, softmax[0], robust),
     ]
     if find_spec("torchsort") is not None and curvature != "hessian":  # it has no second derivative
         from torchsort import soft_rank

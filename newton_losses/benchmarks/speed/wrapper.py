@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from ... import NewtonLoss
+from ... import InjectFisher, NewtonLoss
 from ..naive import NaiveRankingLoss
 from .timing import Case
 
@@ -16,6 +17,10 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def _step(loss: Loss, y: Tensor, labels: Tensor) -> None:
     y.grad = None
     loss(y, labels).backward()
+
+
+def _after(layer: nn.Module, y: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(layer(y), labels)
 
 
 def _by_hand(curvature: str, loss: Loss, y: Tensor, labels: Tensor) -> None:
@@ -50,4 +55,7 @@ def cases(wide: bool) -> Iterator[Case]:
         y, labels = torch.randn(count, size, requires_grad=True), torch.randint(size, (count,))
         for curvature in ("fisher", "hessian") if size < 1000 else ("fisher",):
             name = f"cross-entropy, {count}×{size}"
-            yield _against_torch_func(name, curvature, nn.functional.cross_entropy, y, labels)
+            yield _against_torch_func(name, curvature, cross_entropy, y, labels)
+        layered = partial(_step, partial(_after, InjectFisher()), y, labels)
+        by_hand = partial(_by_hand, "fisher", cross_entropy, y, labels)
+        yield Case(f"InjectFisher before {name}", layered, "dense Fisher", by_hand)

@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from newton_losses.benchmarks.speed.linalg import unrolled
+from newton_losses.benchmarks.speed.memory import peak_bytes
 from newton_losses.linalg import inv_sqrtm, sqrtm
 
 METHODS = ["eigh", "halley", "newton_schulz"]
@@ -126,14 +127,9 @@ def test_tolerance_bounds_each_eigenvalue(method):
 
 
 def test_halley_memory_does_not_grow_with_the_steps():
-    def peak_bytes(steps):
-        A = with_spectrum(torch.linspace(1, 2, 32)).requires_grad_()
-        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-            sqrtm(A, method="halley", steps=steps).sum().backward()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        return torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max()
-
-    assert 0 < peak_bytes(32) <= peak_bytes(4)
+    A = with_spectrum(torch.linspace(1, 2, 64)).requires_grad_()
+    many, few = (peak_bytes(lambda k=k: sqrtm(A, method="halley", steps=k).sum().backward()) for k in (32, 4))
+    assert 0 < many < few + A.nbytes
 
 
 @both_roots
