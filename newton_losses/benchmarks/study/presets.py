@@ -19,8 +19,13 @@ RELAXATIONS = {
     "logistic": {"method": "odd_even", "distribution": "logistic"},
     "Cauchy": {"method": "odd_even", "distribution": "cauchy"},
 }
-# Chosen on validation seeds with the small model. A Cauchy network is best left as it is.
-_RECOMMENDED_TEMPERATURES = {"NeuralSort": 0.1, "SoftSort": 0.05, "logistic": 0.02}
+# The loss, temperature and curvature, chosen on validation seeds with the small model.
+_RECOMMENDED = {
+    "NeuralSort": ("robust", 0.1, "fisher"),
+    "SoftSort": ("robust", 0.05, "fisher"),
+    "logistic": ("robust", 0.02, "sample_fisher"),
+    "Cauchy": ("stable", None, "sample_fisher"),
+}
 PATH_METHODS: dict[str, dict[str, Any]] = {
     **{
         f"{loop.title()} {loss.upper()}": {"method": "bellman_ford", "loop": loop, "loss": loss}
@@ -79,8 +84,7 @@ def _our_arm(name: str, base: Arm) -> Arm:
 
 
 def _ranking_arms(relaxation: str) -> list[Arm]:
-    temperature = _RECOMMENDED_TEMPERATURES.get(relaxation)
-    best = {"loss": "robust", "temperature": temperature} if temperature else {}
+    loss, temperature, curvature = _RECOMMENDED[relaxation]
     naive, stable = Arm("naive", {"loss": "naive"}), Arm("stable", against="naive")
     return [
         naive,
@@ -89,7 +93,12 @@ def _ranking_arms(relaxation: str) -> list[Arm]:
         stable,
         *(_our_arm(name, stable) for name in _OURS),
         Arm("stable, recommended temperature", {"temperature": temperature}, against="stable"),
-        Arm(RECOMMENDED, best, {"curvature": "fisher"}, against="stable"),
+        Arm(
+            RECOMMENDED,
+            {"loss": loss, "temperature": temperature},
+            {"curvature": curvature},
+            against="stable",
+        ),
     ]
 
 
