@@ -175,7 +175,6 @@ class Stepper:
         weight = call.shape[0] if self.reduction == "mean" else 1
         if not group.shared:
             return read(own if own.is_cpu else own.double()) * weight / count
-        total = (
-            own.double() * weight if weight else own.new_zeros((), dtype=torch.float64)
-        )  # an empty mean is NaN
+        # The mean of an empty batch is NaN.
+        total = own.double() * weight if weight else own.new_zeros((), dtype=torch.float64)
         return read(group.sum(total)) / count

@@ -187,9 +187,8 @@ def _solve(A: Any, values: Any, rows: Any, a: Any, t: Any) -> None:
             for i in range(n):
                 for j in range(i, n):
                     largest = max(largest, abs(matrix[i, j]))
-            scales[lane] = math.ldexp(
-                0.5, max(math.frexp(largest)[1], -1000)
-            )  # a power of two rounds nothing
+            # A power of two rounds nothing.
+            scales[lane] = math.ldexp(0.5, max(math.frexp(largest)[1], -1000))
             factor = 1 / scales[lane]
             for i in range(n):
                 for j in range(i, n):

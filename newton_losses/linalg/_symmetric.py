@@ -57,9 +57,8 @@ def symmetrised(A: Tensor, slack: float) -> Tensor:
     worst = skew.detach().amax((-2, -1))
     if not worst.any():
         return A
-    if not (
-        worst <= slack * A.diagonal(dim1=-2, dim2=-1).amax(-1)
-    ).all():  # a bound that spares a pass over A
+    # The diagonal gives a bound that spares a pass over A.
+    if not (worst <= slack * A.diagonal(dim1=-2, dim2=-1).amax(-1)).all():
         if not A.isfinite().all():
             raise ValueError("the matrix is not finite: it holds NaN or infinity")
         if (worst > slack * A.abs().amax((-2, -1)) + underflow(A)).any():
