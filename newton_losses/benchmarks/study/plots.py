@@ -64,3 +64,5 @@ def _draw_ablation(path: Path, cells: list[list[Outcome]]) -> None:
                 panel.set(
                     title=f"{outcome.cell.part}, {outcome.cell.label}", xlabel="λ", ylabel=runs[0].metric
                 )
+            panel.xaxis.set_major_formatter("{x:g}")  # the default writes powers as mathematics
+            panel.minorticks_off()

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 from typer.testing import CliRunner
 
@@ -24,7 +25,7 @@ def test_statistics_equal_scipy():
     )
 
 
-def test_a_study_tunes_on_its_own_seed_and_resumes(tmp_path):
+def test_a_study_tunes_on_its_own_seed_and_resumes(tmp_path, monkeypatch):
     arms = [
         Arm("stable"),
         Arm("paper", {}, {"curvature": "fisher"}, "damping", (1e30, 1.0), "stable"),
@@ -46,7 +47,10 @@ def test_a_study_tunes_on_its_own_seed_and_resumes(tmp_path):
     values = list(scores(outcomes[0]).values())
     assert f"| stable | {np.mean(values):.1f} ± {np.std(values, ddof=1):.1f} |" in report
     assert "margin over paper" in report
+    drawn, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (save(self, *a, **k), drawn.append(self)))
     draw_study(tmp_path, outcomes)
+    assert "1000" in [label.get_text() for label in drawn[-1].axes[0].get_xticklabels()]
     assert {path.name for path in tmp_path.glob("*.png")} == {"part.png", "damping.png"}
 
 
