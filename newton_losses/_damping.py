@@ -18,6 +18,8 @@ _LEEWAY = 4.0
 
 _NOISE_RATE = 0.02
 _NOISE_FACTOR = 30.0
+# Past this, as for sampled Hessians, even a tilt of three degrees costs accuracy.
+_MOSTLY_NOISE = 1 / 3
 _LEAST_DAMPING = 1e-4
 _TRUST_RADIUS = 1.0
 
@@ -80,7 +82,8 @@ def noise_damping(state: State, unit_curvature: Tensor) -> tuple[Scalar, State]:
         known = is_finite(distance)
         latest = where(known, distance, latest)
         noise = where(known, noise + _NOISE_RATE * (distance - noise), noise)
-    damping = _NOISE_FACTOR * maximum(noise, latest) + _LEAST_DAMPING
+    worst = maximum(noise, latest)
+    damping = _NOISE_FACTOR * worst * (1 + (worst / _MOSTLY_NOISE) ** 4) + _LEAST_DAMPING
     return damping, state._replace(noise=noise, previous=unit_curvature)
 
 

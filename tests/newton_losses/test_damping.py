@@ -90,6 +90,16 @@ def test_gradients_that_grow_for_good_are_let_through(curvature, count):
     assert found.sum() > 0.2
 
 
+def test_a_hessian_that_is_mostly_noise_leaves_the_gradient_alone():
+    def loss(y, directions):
+        return (y * directions).sum(1).square()
+
+    criterion = NewtonLoss(loss, "hessian")
+    for _ in range(200):
+        gradient(criterion, *torch.randn(2, 20, 30))
+    assert 0 < criterion.last_step.angle < 0.2
+
+
 def learn_constant(loss, targets, start, rate):
     """The mean of a lone parameter over the second half of a run of Adam on the rows of `targets`."""
     value, first, second, tail = start, 0.0, 0.0, []
