@@ -235,13 +235,14 @@ def test_the_matrix_free_hessian_solves_the_same_system(damping, indefinite, mon
 
 @pytest.mark.parametrize("size", [5, 80, 400])
 @pytest.mark.parametrize("scale", [1e-12, 1.0])
-def test_an_automatic_step_equals_its_formula_on_every_route(size, scale):
+@pytest.mark.parametrize("repeats", [0, 60])
+def test_an_automatic_step_equals_its_formula_on_every_route(size, scale, repeats):
     y, q = torch.randn(2, 3, size)
     hessian = torch.func.vmap(torch.func.jacrev(torch.func.grad(wavy)))(y, q).mean(0)
     criterion = NewtonLoss(lambda y: scale * wavy(y, q), "hessian", reduction="sum")
-    for _ in range(61):
+    for _ in range(1 + repeats):
         found = gradient(criterion, y).numpy() / scale
-    damping, noise = criterion.last_step.damping / scale, 0.98**60  # the curvature has repeated 60 times
+    damping, noise = criterion.last_step.damping / scale, 0.98**repeats
     typical, is_estimated = damping / (30 * noise * (1 + (3 * noise) ** 4) + 1e-4), size == 400
     assert typical == pytest.approx(hessian.norm().item() / size**0.5, rel=0.5 if is_estimated else 1e-5)
     expected = (typical + damping) * dense_directions(wavy, y, q, "hessian", damping)
