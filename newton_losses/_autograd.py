@@ -49,12 +49,14 @@ def _check_backward(name: str, results: tuple[Any, ...], incoming: tuple[Any, ..
             raise NotTwiceDifferentiableError(f"{name} can be differentiated only once")
 
 
-class AutogradHessian:
-    """Σ wᵢHᵢ and its products, from a differentiable `gradient` that is 1/`scale` times the rows gᵢ.
+class AutogradHessians:
+    """`Hessians` from a differentiable `gradient` that is 1/`scale` times the rows gᵢ.
 
     One backward pass with the same vector in every row gives Hᵢv for all i at once, provided that each
     row's gradient depends on that row alone. The first products check that.
     """
+
+    matrix_free = True
 
     def __init__(
         self,
@@ -64,53 +66,49 @@ class AutogradHessian:
         *,
         scale: float | Tensor,
         shape: tuple[int, int],
-        mask: Tensor | None,
     ) -> None:
         self._gradient, self._y, self._graph, self._scale = gradient, y, graph, scale
         self._count, self._size = shape
-        self._mask = None if mask is None else mask.reshape(shape)
         self._dtype = torch.promote_types(y.dtype, torch.float32)
         self._batched = True
         self._checked = self._count < 2
 
-    def __call__(self, weights: Tensor) -> Tensor:
-        return self.multiply(weights, torch.eye(self._size, dtype=self._y.dtype, device=self._y.device))
+    def sums(self, weights: Tensor) -> Tensor:
+        return self.products(weights, torch.eye(self._size, dtype=self._y.dtype, device=self._y.device))
 
-    def multiply(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        """Each row of `vectors` times Σ wᵢHᵢ."""
+    def products(self, weights: Tensor, vectors: Tensor) -> Tensor:
         weights = weights.to(self._dtype)
-        products = torch.zeros_like(vectors, dtype=self._dtype)
+        products = weights.new_zeros(len(weights), *vectors.shape)
         if self._count and self._gradient.requires_grad:
             for rows, images in self._images(vectors.to(self._y.dtype)):
                 total = weights @ images.to(self._dtype)
                 if is_finite(read(total.sum())) is not True:  # leave out the samples at a kink
                     total = weights @ images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0)
-                products[rows] = total
-        return products.double() * self._scale
+                products[:, rows] = total.transpose(0, 1)
+        return products.double().mul_(self._scale)
 
     def _images(self, vectors: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Hᵢv for each row i and each vector v, some vectors at a time."""
         chunk = max(1, _BATCHED_ELEMENTS // self._y.numel())
         for start in range(0, len(vectors), chunk):
             tangents = vectors[start : start + chunk].unsqueeze(1).expand(-1, self._count, -1)
-            rows = slice(start, start + len(tangents))
-            yield rows, self._backward(tangents) if self._checked else self._checked_backward(tangents)
+            images = self._backward(tangents)
+            if not self._checked and not images.is_meta:
+                self._checked = True
+                self._check_coupling(vectors[0], images[0])
+            yield slice(start, start + len(tangents)), images
 
-    def _checked_backward(self, tangents: Tensor) -> Tensor:
-        """Two more tangents ride along: scaling each row of one must scale that row's image alike."""
-        self._checked = True
+    def _check_coupling(self, probe: Tensor, image: Tensor) -> None:
+        """Scaling each row of a tangent must scale that row's image alike."""
         generator = torch.Generator().manual_seed(0)
-        probe, factors = (
-            1 + torch.rand(self._count, k, generator=generator).to(tangents) for k in (self._size, 1)
-        )
-        images = self._backward(torch.cat([tangents, torch.stack([probe, factors * probe])]))
-        expected, found = factors * images[-2], images[-1]
-        if (
-            not images.is_meta
-            and ((found - expected).abs() > _SUSPICIOUS * expected.abs().amax(1, True)).any()
-        ):
+        factors = 1 + torch.rand(self._count, 1, generator=generator, device="cpu").to(probe)
+        if not probe.all():  # it would miss the outputs that it leaves still
+            probe = 1 + torch.rand(self._size, generator=generator, device="cpu").to(probe)
+            image = self._backward(probe.expand(1, self._count, -1))[0]
+        errors = self._backward((factors * probe).unsqueeze(0))[0].addcmul(factors, image, value=-1)
+        error, size = (torch.linalg.vector_norm(x, torch.inf, 1) for x in (errors, image))
+        if (error > _SUSPICIOUS * size).any():
             self._refuse_coupling(probe)
-        return images[:-2]
 
     def _refuse_coupling(self, probe: Tensor) -> None:
         """Free of rounding: a row left still has an image of exactly zero, unless it depends on another.
@@ -128,8 +126,6 @@ class AutogradHessian:
                 )
 
     def _backward(self, tangents: Tensor) -> Tensor:
-        if self._mask is not None:
-            tangents = tangents * self._mask
         shaped = tangents.reshape(len(tangents), *self._y.shape)
         images = None
         if self._batched and len(tangents) > 1 and self._y.numel() < _BATCHED_ELEMENTS:
@@ -144,9 +140,8 @@ class AutogradHessian:
                 raise
             except RuntimeError as error:
                 raise NotTwiceDifferentiableError(f"its second derivative failed ({error})") from error
-            images = each[0] if len(each) == 1 else torch.stack(each)
-        images = images.reshape(tangents.shape)
-        return images if self._mask is None else torch.where(self._mask, images, 0)
+            images = each[0].unsqueeze(0) if len(each) == 1 else torch.stack(each)
+        return images.reshape(tangents.shape)
 
     def _product(self, tangent: Tensor, *, batched: bool) -> Tensor:
         (image,) = torch.autograd.grad(

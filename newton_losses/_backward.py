@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._protocol import HessianSum
-from ._scalars import Scalar, is_finite, read, where
-from ._stepper import STEPPERS, Call, Stepper
+from ._call import Call, Gradients
+from ._scalars import Scalar, is_finite, magnitude, read, where
+from ._stepper import STEPPERS, Stepper
 
-# Given the gradient from above: the rows gᵢ in float64, and the Hessian if it is wanted.
-Derivatives = Callable[[Scalar], tuple[Tensor, HessianSum | None]]
+# The gradients of the loss. Its argument weights the loss's elements, or is the factor on a reduced loss.
+Derivatives = Callable[[Scalar], Gradients]
 
 IGNORES_Y = "the loss does not depend on y through autograd: it ignores y, detaches it, or leaves torch"
 
@@ -27,8 +27,8 @@ def _refuse_second_derivative() -> None:
 class Redirect(torch.autograd.Function):
     """Copies `y`, and turns the ordinary gradient that comes back into the direction: no extra pass.
 
-    The second output is zero, for `tapped` to add to the loss. It brings back the gradient from above, which
-    a loss weight or a GradScaler has multiplied into the first output's.
+    The second output is zero, for `report_loss` to add to the loss. Its gradient is the factor that a loss
+    weight or a GradScaler has multiplied into the first output's.
     """
 
     @staticmethod
@@ -37,37 +37,37 @@ class Redirect(torch.autograd.Function):
         y: Tensor,
         mask: Tensor | None,
         handle: int,
-        count: int,
-        size: int,
+        batch_axes: int,
+        reduction: str,
         training: bool,
-        tap: bool,
+        sees_loss: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.options, ctx.tap = (handle, count, size, training), tap
+        ctx.options, ctx.sees_loss = (handle, batch_axes, reduction, training), sees_loss
         ctx.save_for_backward(mask)
         if torch.compiler.is_compiling():
             return y.clone(), y.new_zeros(2, dtype=torch.float64)
         ctx.set_materialize_grads(False)
-        ctx.stepper, ctx.call = STEPPERS[handle], Call((count, size), mask, training)
+        ctx.stepper, ctx.call = STEPPERS[handle], Call(y.shape, batch_axes, reduction, training, mask)
         return y.clone(), y.new_zeros((), dtype=torch.float64)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, echo: Tensor | None) -> tuple[Tensor | None, ...]:
-        echo = echo if ctx.tap else None
+    def backward(ctx: Any, gradient: Tensor | None, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        upstream = upstream if ctx.sees_loss else None
         if torch.compiler.is_compiling():
-            if echo is not None and not echo.ndim:  # compiled autograd, after an eager forward pass
-                echo = torch.stack([echo, echo * ctx.call.loss])
-            result = _opaque_redirect(gradient, echo, *ctx.saved_tensors, *ctx.options)
+            if upstream is not None and not upstream.ndim:  # compiled autograd, after an eager forward pass
+                upstream = torch.stack([upstream, upstream * ctx.call.loss])
+            result = _opaque_redirect(gradient, upstream, *ctx.saved_tensors, *ctx.options)
         elif gradient is None:
-            if ctx.tap:
+            if ctx.sees_loss:
                 raise ValueError(IGNORES_Y)
             result = None
         else:
             _refuse_second_derivative()
-            result = _redirect(ctx.stepper, ctx.call, gradient, echo)
+            result = _redirect(ctx.stepper, ctx.call, gradient, upstream)
         return result, None, None, None, None, None, None
 
 
-def tapped(value: Tensor, zeros: Tensor) -> Tensor:
+def report_loss(value: Tensor, zeros: Tensor) -> Tensor:
     """`value`, joined to `Redirect` so that it learns the loss and the gradient u from above."""
     if not zeros.ndim:
         zeros.grad_fn.call.loss = value.detach()  # type: ignore[union-attr]
@@ -77,32 +77,31 @@ def tapped(value: Tensor, zeros: Tensor) -> Tensor:
     return value + (zeros * torch.stack([torch.ones_like(seen), seen])).sum().to(value.dtype)
 
 
-def _redirect(stepper: Stepper, call: Call, gradient: Tensor, echo: Tensor | None) -> Tensor:
+def _redirect(stepper: Stepper, call: Call, gradient: Tensor, upstream: Tensor | None) -> Tensor:
     scale: Scalar
-    if echo is not None:
-        scale = read(echo)
+    if upstream is not None:
+        scale = read(upstream)
     else:
         scale = stepper.grad_scale() if callable(stepper.grad_scale) else stepper.grad_scale
-    count = call.shape[0] if stepper.reduction == "mean" else 1
-    rows = (
-        gradient.reshape(call.shape).to(torch.float64, copy=True).mul_(count / where(scale == 0, 1.0, scale))
-    )
-    return stepper.step(call, rows, None, scale, gradient.dtype).reshape(gradient.shape)
+    gradients = Gradients(gradient.reshape(call.rows), call.divisor / _nonzero_size(scale))
+    return stepper.step(call, gradients, None, gradient.dtype).reshape(gradient.shape)
 
 
 @torch.library.custom_op("newton_losses::redirect", mutates_args=())
 def _opaque_redirect(
     gradient: Tensor,
-    echo: Tensor | None,
+    reported: Tensor | None,
     mask: Tensor | None,
     handle: int,
-    count: int,
-    size: int,
+    batch_axes: int,
+    reduction: str,
     training: bool,
 ) -> Tensor:
-    upstream, loss = (None, None) if echo is None else (echo[0], echo[1] / echo[0])
-    call = Call((count, size), mask, training, loss)
-    return _redirect(STEPPERS[handle], call, gradient, upstream).contiguous()
+    upstream, loss = (None, None) if reported is None else (reported[0], reported[1] / reported[0])
+    call = Call(gradient.shape, batch_axes, reduction, training, mask, loss)
+    # An operator may not return its input, and compiled code reuses the memory that `last_step` would read.
+    own = gradient.clone(memory_format=torch.contiguous_format)
+    return _redirect(STEPPERS[handle], call, own, upstream).clone(memory_format=torch.contiguous_format)
 
 
 @_opaque_redirect.register_fake
@@ -120,8 +119,7 @@ class Attach(torch.autograd.Function):
     def forward(
         ctx: Any, y: Tensor, value: Tensor, stepper: Stepper, call: Call, derive: Derivatives
     ) -> Tensor:
-        call.loss = value.detach()
-        ctx.inputs = stepper, call, derive, y.shape, y.dtype
+        ctx.inputs = stepper, call, derive, value.detach(), y.dtype
         return value.clone()
 
     @staticmethod
@@ -129,29 +127,34 @@ class Attach(torch.autograd.Function):
         _refuse_second_derivative()
         if ctx.inputs is None:
             raise RuntimeError("backward through a NewtonLoss a second time needs retain_graph=True")
-        stepper, call, derive, shape, dtype = ctx.inputs
+        stepper, call, derive, call.loss, dtype = ctx.inputs
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.inputs = None  # a loss kept for logging must not keep its graph alive
+        upstream: Scalar
         if incoming.ndim:
-            upstream: Scalar = _per_sample(incoming, call.shape[0])
-            rows, hessian = derive(1.0)
+            upstream, relative = _split_weights(incoming, call.rows[0])
+            gradients, call.loss = derive(relative), call.loss * relative
         else:
-            upstream = read(incoming if incoming.is_cpu else incoming.double())
-            rows, hessian = derive(upstream)
+            upstream = read(incoming)
+            gradients = derive(_nonzero_size(upstream))
+        weight = gradients.unit * upstream / call.divisor
         if dtype == torch.float16 or is_finite(upstream) is not True:
             # Where the ordinary gradient would overflow, the scaler must hear of it and the state must not.
-            count = call.shape[0] if stepper.reduction == "mean" else 1
-            ordinary = (rows * upstream / count).to(dtype)
-            rows = torch.where(ordinary.isfinite(), rows, torch.nan)
-        result = stepper.step(call, rows, hessian, upstream, dtype).reshape(shape)
+            overflow = ~(gradients.rows * weight).to(dtype).isfinite()
+            gradients = gradients._replace(rows=gradients.rows.masked_fill(overflow, torch.nan))
+        result = stepper.step(call, gradients, weight, dtype)
+        result = result if result.shape == call.shape else result.reshape(call.shape)
         return result, incoming if ctx.needs_input_grad[1] else None, None, None, None
 
 
-def _per_sample(incoming: Tensor, count: int) -> Tensor:
-    weights = incoming.reshape(count, incoming.numel() // max(count, 1)).double()
-    if weights.shape[1] > 1 and ((weights - weights[:, :1]).abs() > 0).any():
-        raise ValueError(
-            'with reduction="none", all elements of a sample must get the same weight from above, since they '
-            "share one Newton step. Apply weights per element inside the loss."
-        )
-    return weights[:, :1] if count else weights.reshape(0, 1)
+def _nonzero_size(scale: Scalar) -> Scalar:
+    return where(scale == 0, 1.0, magnitude(scale))
+
+
+def _split_weights(incoming: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each sample's largest weight (N, 1), which scales its direction, and the weights relative to that."""
+    if not incoming.numel():
+        return incoming.new_zeros(count, 1), incoming
+    weights = incoming.reshape(count, -1)
+    largest = weights.gather(1, weights.abs().argmax(1, keepdim=True))
+    return largest.double(), torch.where(largest == 0, 1.0, weights / largest).view(incoming.shape)

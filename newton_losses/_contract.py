@@ -2,44 +2,43 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from ._stepper import check_choice
 
+_REDUCTIONS = ("mean", "sum", "none")
 
-def resolve_reduction(loss_fn: Callable[..., Any], requested: str | None) -> str:
-    """Follow the loss's own reduction, as an attribute or as a keyword of `functools.partial`."""
-    own = getattr(loss_fn, "reduction", None) or getattr(loss_fn, "keywords", {}).get("reduction")
+
+def _parameters(loss_fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn).parameters
+    except ValueError:  # builtins have none
+        return {}
+
+
+def own_reduction(loss_fn: Callable[..., Any]) -> object:
+    """The loss's `reduction`: an attribute, a keyword of `functools.partial`, or a parameter's default."""
+    default = getattr(_parameters(loss_fn).get("reduction"), "default", None)
+    return getattr(loss_fn, "reduction", None) or getattr(loss_fn, "keywords", {}).get("reduction", default)
+
+
+def resolve_reduction(own: object, requested: str | None) -> str:
+    """Follow the loss's own reduction. Only a loss that does not reduce can be given another."""
     own = "mean" if own == "batchmean" else own
-    if requested is not None:
-        check_choice("reduction", requested, ("mean", "sum", "none"))
-    if own not in ("mean", "sum"):
-        return requested or "mean"
-    if requested not in (None, own):
+    if requested is None:
+        return str(own) if own in _REDUCTIONS else "mean"
+    check_choice("reduction", requested, _REDUCTIONS)
+    if own in ("mean", "sum") and requested != own:
         raise ValueError(f"reduction={requested!r} contradicts the loss's own reduction, {own!r}")
-    return own
-
-
-def offers_derivatives(loss_fn: object) -> bool:
-    """Whether the loss is a `FusedLoss`. A subclass that changes only the value is not."""
-    for cls in type(loss_fn).__mro__:
-        if "derivatives" in vars(cls):
-            return hasattr(loss_fn, "output_dims")
-        if "forward" in vars(cls) or "__call__" in vars(cls):
-            break
-    return False
+    return requested
 
 
 def mask_position(loss_fn: Callable[..., Any]) -> int | None:
     """Where a parameter named `mask` stands among the positional arguments after y."""
-    try:
-        signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
-    except ValueError:  # builtins have none
-        return None
-    names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
+    names = [name for name, p in _parameters(loss_fn).items() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
     return names.index("mask") if "mask" in names else None
 
 

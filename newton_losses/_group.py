@@ -1,10 +1,16 @@
 """The processes that share a batch."""
 
+import gc
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+# The DistributedDataParallel models that each group found at its first step.
+_models: "weakref.WeakKeyDictionary[Group, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 
 
 class Group:
@@ -38,6 +44,7 @@ class Group:
         """How many rows each process has."""
         if not self.shared:
             return [rows.shape[0]]
+        self._refuse_join()
         shapes = torch.cat(self.gather(torch.tensor([rows.shape], device=rows.device), [1] * self.size))
         counts, sizes = shapes.T.tolist()
         if len(set(sizes)) > 1:
@@ -53,3 +60,22 @@ class Group:
         parts = [torch.empty_like(padded) for _ in counts]
         dist.all_gather(parts, padded, group=self._handle)
         return [part[:count] for part, count in zip(parts, counts, strict=True)]
+
+    def _refuse_join(self) -> None:
+        """A process that has joined stands in for DDP's collectives alone, so ours would wait for ever.
+
+        Only the model knows of the join, and a loss is never shown the model. So look for it, once.
+        """
+        if self not in _models:
+            classes = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
+            _models[self] = weakref.WeakSet(x for x in gc.get_referrers(*classes) if type(x) in classes)
+        if any(map(_shadows_collectives, _models[self])):
+            raise RuntimeError(
+                "process_group cannot be used under DistributedDataParallel.join(): a process that runs out "
+                "of batches would leave the others waiting. Drop process_group, so that each process uses "
+                "its own batch, or give every process the same number of steps; a batch may be empty."
+            )
+
+
+def _shadows_collectives(model: Any) -> bool:
+    return model._join_config.enable and not model._join_config.throw_on_early_termination

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._backward import Redirect
-from ._module import NewtonModule, as_rows
+from ._module import NewtonModule
 from ._stepper import Stepper, check_choice
 
 
@@ -16,6 +16,10 @@ class InjectFisher(NewtonModule):
 
     From a mean loss it receives G = g/N and passes on G (N·GᵀG + λI)⁻¹. Put it after the network's output
     when the loss is out of your reach.
+
+    With automatic damping it only guards against spikes. It cannot see the loss, so it cannot tell a spike
+    from a rare event or from a confident model's mistake, and it passes all three unless an entry of G is
+    too large for float16. `NewtonLoss` can tell them apart.
 
     Args:
         damping: The paper's λ, or "auto".
@@ -42,13 +46,13 @@ class InjectFisher(NewtonModule):
         process_group: Any = None,
     ) -> None:
         check_choice("reduction", reduction, ("mean", "sum"))
-        stepper = Stepper(
-            "fisher", damping, reduction=reduction, grad_scale=grad_scale, process_group=process_group
-        )
-        super().__init__(stepper, batch_dims)
+        stepper = Stepper("fisher", damping, grad_scale=grad_scale, process_group=process_group)
+        super().__init__(stepper, reduction, batch_dims)
 
     def forward(self, y: Tensor) -> Tensor:
         batch_axes = self._batch_axes(y)
         if not (torch.is_grad_enabled() and y.requires_grad):
             return y.clone()
-        return Redirect.apply(y, None, self._stepper.handle, *as_rows(y, batch_axes), self.training, False)[0]
+        return Redirect.apply(
+            y, None, self._stepper.handle, batch_axes, self.reduction, self.training, False
+        )[0]

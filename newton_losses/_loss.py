@@ -1,23 +1,28 @@
 """The wrapper."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._autograd import AutogradHessian, differentiate
-from ._backward import IGNORES_Y, Attach, Derivatives, Redirect, tapped
-from ._contract import mask_position, offers_derivatives, reduce_losses, resolve_reduction
+from ._autograd import AutogradHessians, differentiate
+from ._backward import IGNORES_Y, Attach, Derivatives, Redirect, report_loss
+from ._call import Call, Gradients
+from ._contract import mask_position, own_reduction, reduce_losses, resolve_reduction
 from ._curvature import CURVATURES
-from ._curvature._mean_hessian import DENSE_LIMIT
 from ._graph import inspect_graph
-from ._module import NewtonModule, as_rows
-from ._protocol import HessianSum
-from ._scalars import Scalar, where
-from ._stepper import Call, Stepper
+from ._hessians import FusedHessians
+from ._module import NewtonModule
+from ._protocol import HessianProducts, offers_derivatives
+from ._scalars import Scalar
+from ._stepper import Stepper
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# With a numeric λ, a loss that can only form its Hessians' matrix is not asked for a larger one.
+_LARGEST_FUSED_MATRIX = 2048
 
 
 class NewtonLoss(NewtonModule):
@@ -29,16 +34,16 @@ class NewtonLoss(NewtonModule):
 
     Args:
         loss_fn: Called as `loss_fn(y, *args, **kwargs)`. It returns a loss per sample or per element, or a
-            scalar already reduced as `reduction` says. Where its `mask` argument, shaped like `y`, is False,
-            the direction is zero.
+            scalar already reduced as `reduction` says.
         curvature: C is the batch's mean Hessian ("hessian"), its mean gᵢgᵢᵀ ("fisher"), or each sample's own
             gᵢgᵢᵀ ("sample_fisher").
-        damping: The paper's λ, or "auto", which keeps ordinary gradients at their size and needs no tuning.
+        damping: The paper's λ, or "auto", which needs no tuning. Under "auto", "fisher" only caps spikes,
+            and "hessian" also corrects the curvature that has been steady over earlier batches.
         reduction: "mean", "sum" or "none". By default the loss's own `reduction`, or else "mean".
         batch_dims: How many leading axes of `y` are the batch. By default 1, or all but the loss's
             `output_dims`.
         indefinite: "abs" takes the absolute value of the Hessian's eigenvalues, so the direction goes
-            downhill. "keep" is the published formula.
+            downhill. "keep" is the published formula, and needs a numeric λ to have any effect.
         process_group: Share curvature and state over this `torch.distributed` group.
 
     Examples:
@@ -64,27 +69,24 @@ class NewtonLoss(NewtonModule):
     ) -> None:
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise TypeError(f"loss_fn must be a function or an instance of a loss; got {loss_fn!r}")
-        reduction = resolve_reduction(loss_fn, reduction)
-        stepper = Stepper(
-            curvature, damping, reduction=reduction, indefinite=indefinite, process_group=process_group
-        )
-        super().__init__(stepper, batch_dims)
+        stepper = Stepper(curvature, damping, indefinite=indefinite, process_group=process_group)
+        super().__init__(stepper, resolve_reduction(own_reduction(loss_fn), reduction), batch_dims)
         self.loss_fn = loss_fn
+        self._requested_reduction = reduction
         self._output_dims: int | None = getattr(loss_fn, "output_dims", None)
         self._is_fused = offers_derivatives(loss_fn)
         self._mask_position = mask_position(loss_fn)
         self._needs_hessian = CURVATURES[curvature].needs_hessian
 
     def forward(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        batch_axes = self._batch_axes(y, self._output_dims)
+        batch_axes, reduction = self._batch_axes(y, self._output_dims), self._reduction(kwargs)
         if not (torch.is_grad_enabled() and y.requires_grad):
-            return self._evaluate(y, batch_axes, (args, kwargs))
-        explicit = self._needs_hessian or self._stepper.reduction == "none"
+            return self._evaluate(y, batch_axes, reduction, (args, kwargs))
         if not torch.compiler.is_compiling():
-            return self._forward(y, batch_axes, (args, kwargs), explicit)
-        if explicit:  # a compiled graph cannot be differentiated twice
-            return torch.compiler.disable(self._forward)(y, batch_axes, (args, kwargs), explicit)
-        return self._redirected(y, batch_axes, (args, kwargs))
+            return self._forward(y, batch_axes, reduction, (args, kwargs))
+        if self._needs_hessian or reduction == "none":  # a compiled graph cannot be differentiated twice
+            return torch.compiler.disable(self._forward)(y, batch_axes, reduction, (args, kwargs))
+        return self._redirected(y, batch_axes, reduction, (args, kwargs))
 
     def target(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         """The detached z* = y − d, from this process's batch alone. Changes no state."""
@@ -92,27 +94,37 @@ class NewtonLoss(NewtonModule):
         with torch.inference_mode(False), torch.enable_grad():
             y = _ordinary(y.detach())
             arguments = tuple(map(_ordinary, args)), {name: _ordinary(x) for name, x in kwargs.items()}
-            call = self._call(y, batch_axes, arguments)
-            _, derive = self._fused(y, batch_axes, call, arguments) or self._traced(
-                y, batch_axes, call, arguments
-            )
+            call = Call(y.shape, batch_axes, self._reduction(kwargs), False, self._mask(y, arguments))
+            value, derive = self._fused(y, call, arguments) or self._traced(y, call, arguments)
             with torch.no_grad():
-                directions = self._stepper.directions(call, *derive(1.0), y.dtype)
-                return (y - directions.reshape(y.shape)).to(y.dtype)
+                call.loss = value.detach()
+                return (y - self._stepper.directions(call, derive(1.0)).reshape(y.shape)).to(y.dtype)
 
-    def _forward(self, y: Tensor, batch_axes: int, arguments: Arguments, explicit: bool) -> Tensor:
-        call = self._call(y, batch_axes, arguments)
-        evaluation = self._fused(y, batch_axes, call, arguments)
-        if evaluation is None and not explicit:
-            return self._redirected(y, batch_axes, arguments)
-        value, derive = evaluation or self._traced(y, batch_axes, call, arguments)
+    def _forward(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
+        call = Call(y.shape, batch_axes, reduction, self.training, self._mask(y, arguments))
+        evaluation = self._fused(y, call, arguments)
+        if evaluation is None and reduction != "none" and not self._wants_hessians(call):
+            return self._redirected(y, batch_axes, reduction, arguments)
+        value, derive = evaluation or self._traced(y, call, arguments)
         return Attach.apply(y, value, self._stepper, call, derive)
 
-    def _evaluate(self, y: Tensor, batch_axes: int, arguments: Arguments) -> Tensor:
-        losses = self.loss_fn(y, *arguments[0], **arguments[1])
-        return reduce_losses(losses, y.shape[:batch_axes], self._stepper.reduction)
+    def _wants_hessians(self, call: Call) -> bool:
+        if self._stepper.damping is None:
+            return call.training and self._stepper.state.rule.wants_hessians
+        return self._needs_hessian
+
+    def _reduction(self, kwargs: dict[str, Any]) -> str:
+        """This call's, since torch's functional losses take it as an argument."""
+        if "reduction" not in kwargs:
+            return self.reduction
+        return resolve_reduction(kwargs["reduction"], self._requested_reduction)
+
+    def _evaluate(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
+        return reduce_losses(self.loss_fn(y, *arguments[0], **arguments[1]), y.shape[:batch_axes], reduction)
 
     def _mask(self, y: Tensor, arguments: Arguments) -> Tensor | None:
+        if self._stepper.damping is None:  # automatic damping leaves every zero in the gradient a zero
+            return None
         args, kwargs = arguments
         position = self._mask_position
         mask = args[position] if position is not None and position < len(args) else kwargs.get("mask")
@@ -122,60 +134,46 @@ class NewtonLoss(NewtonModule):
         fits = fits or (self._output_dims is not None and mask.shape == y.shape[y.ndim - mask.ndim :])
         return mask.bool().expand(y.shape) if fits else None
 
-    def _call(self, y: Tensor, batch_axes: int, arguments: Arguments) -> Call:
-        return Call(as_rows(y, batch_axes), self._mask(y, arguments), self.training)
-
-    def _redirected(self, y: Tensor, batch_axes: int, arguments: Arguments) -> Tensor:
+    def _redirected(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
         """The loss, with its ordinary backward pass supplying the gradients."""
         mask, handle = self._mask(y, arguments), self._stepper.handle
-        copy, zeros = Redirect.apply(y, mask, handle, *as_rows(y, batch_axes), self.training, True)
-        value = self._evaluate(copy, batch_axes, arguments)
+        copy, zeros = Redirect.apply(y, mask, handle, batch_axes, reduction, self.training, True)
+        value = self._evaluate(copy, batch_axes, reduction, arguments)
         if not value.requires_grad:
             raise ValueError(IGNORES_Y)
-        return tapped(value, zeros)
+        return report_loss(value, zeros)
 
-    def _fused(
-        self, y: Tensor, batch_axes: int, call: Call, arguments: Arguments
-    ) -> tuple[Tensor, Derivatives] | None:
+    def _fused(self, y: Tensor, call: Call, arguments: Arguments) -> tuple[Tensor, Derivatives] | None:
         """The loss's own derivatives, if it offers them for this call."""
-        if not self._is_fused or self._output_dims != y.ndim - batch_axes:
+        if not self._is_fused or self._output_dims != y.ndim - call.batch_axes:
             return None
         loss_fn: Any = self.loss_fn
-        if self._needs_hessian and call.shape[1] > DENSE_LIMIT and not getattr(loss_fn, "matrix_free", False):
-            return None
-        offer = loss_fn.derivatives(y.detach(), *arguments[0], **arguments[1])
+        y = y.detach()
+        offer = loss_fn.derivatives(y, *arguments[0], **arguments[1])
         if offer is None:
             return None
-        losses, gradient, hessian = offer
+        losses, gradient, hessians = offer
+        solves = self._needs_hessian and self._stepper.damping is not None
+        if solves and call.rows[1] > _LARGEST_FUSED_MATRIX and not isinstance(hessians, HessianProducts):
+            return None
+        rows = gradient if gradient.shape == call.rows else gradient.reshape(call.rows)
+        gradients = Gradients(rows, 1.0, lambda: FusedHessians(hessians, rows.dtype), y)
+        return reduce_losses(losses, y.shape[: call.batch_axes], call.reduction), lambda _: gradients
 
-        def derive(upstream: Scalar) -> tuple[Tensor, HessianSum]:
-            return gradient.reshape(call.shape).double(), hessian
-
-        return reduce_losses(losses, y.shape[:batch_axes], self._stepper.reduction), derive
-
-    def _traced(
-        self, y: Tensor, batch_axes: int, call: Call, arguments: Arguments
-    ) -> tuple[Tensor, Derivatives]:
+    def _traced(self, y: Tensor, call: Call, arguments: Arguments) -> tuple[Tensor, Derivatives]:
         """The loss on a leaf of its own, evaluated once, so that all derivatives share its random draws."""
         leaf = y.detach().requires_grad_()
-        value = self._evaluate(leaf.clone(), batch_axes, arguments)
-        graph = inspect_graph(value, leaf)
+        value = self._evaluate(leaf.clone(), call.batch_axes, call.reduction, arguments)
+        graph, twice = inspect_graph(value, leaf), self._wants_hessians(call)
         if not graph.uses_y:
             raise ValueError(IGNORES_Y)
-        count = call.shape[0] if self._stepper.reduction == "mean" else 1
 
-        def derive(upstream: Scalar) -> tuple[Tensor, HessianSum | None]:
-            # float16 needs the GradScaler's factor, or small gradients underflow.
-            seed = where(upstream == 0, 1.0, upstream) if leaf.dtype == torch.float16 else 1.0
-            gradient = differentiate(
-                value, leaf, torch.ones_like(value) * seed, graph, twice=self._needs_hessian
-            )
-            rows = gradient.detach().reshape(call.shape).double() * (count / seed)
-            if not self._needs_hessian:
-                return rows, None
-            return rows, AutogradHessian(
-                gradient, leaf, graph, scale=count / seed, shape=call.shape, mask=call.mask
-            )
+        def derive(weights: Scalar) -> Gradients:
+            # A GradScaler's factor goes through the loss, or small float16 gradients would underflow.
+            seed, unit = torch.ones_like(value) * weights, call.divisor / (1.0 if value.ndim else weights)
+            gradient = differentiate(value, leaf, seed, graph, twice=twice)
+            hessians = partial(AutogradHessians, gradient, leaf, graph, scale=unit, shape=call.rows)
+            return Gradients(gradient.detach().reshape(call.rows), unit, hessians if twice else None, leaf)
 
         return (value if graph.has_parameters else value.detach()), derive
 

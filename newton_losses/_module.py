@@ -1,7 +1,5 @@
 """What the wrapper and the layer share as modules."""
 
-import math
-
 from torch import Tensor, nn
 
 from ._state import State
@@ -12,16 +10,12 @@ from ._stepper import Stepper
 class NewtonModule(nn.Module):
     """Keeps the damping state in the state dict, but out of reach of `.half()`."""
 
-    def __init__(self, stepper: Stepper, batch_dims: int | None) -> None:
+    def __init__(self, stepper: Stepper, reduction: str, batch_dims: int | None) -> None:
         super().__init__()
         if batch_dims is not None and (type(batch_dims) is not int or batch_dims < 0):
             raise ValueError(f"batch_dims must be an integer that is not negative; got {batch_dims!r}")
         self._stepper = stepper
-        self._batch_dims = batch_dims
-
-    @property
-    def reduction(self) -> str:
-        return self._stepper.reduction
+        self.reduction, self._batch_dims = reduction, batch_dims
 
     @property
     def last_step(self) -> StepInfo | None:
@@ -29,10 +23,10 @@ class NewtonModule(nn.Module):
         return self._stepper.last_step
 
     def get_extra_state(self) -> Tensor:
-        return self._stepper.state.pack()
+        return self._stepper.state.pack(self._stepper.curvature)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._stepper.state = State.unpack(state)
+        self._stepper.state = State.unpack(state, self._stepper.curvature)
 
     def extra_repr(self) -> str:
         damping = "auto" if self._stepper.damping is None else self._stepper.damping
@@ -48,9 +42,3 @@ class NewtonModule(nn.Module):
         if self._batch_dims > y.ndim:
             raise ValueError(f"batch_dims is {self._batch_dims}, but y has shape {tuple(y.shape)}")
         return self._batch_dims
-
-
-def as_rows(y: Tensor, batch_axes: int) -> tuple[int, int]:
-    """(N, m)."""
-    shape = y.shape
-    return math.prod(shape[:batch_axes]), math.prod(shape[batch_axes:])

@@ -1,22 +1,36 @@
 """How a loss offers the wrapper its own derivatives."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import inspect
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-HessianSum = Callable[[Tensor], Tensor]
+
+class HessianSum(Protocol):
+    """The Hessians Hᵢ of a batch of N samples with m outputs each. Do no work until called."""
+
+    def __call__(self, weights: Tensor, /) -> Tensor:
+        """The m×m matrix Σ wᵢHᵢ. Many of the N weights may be zero."""
 
 
+@runtime_checkable
+class HessianProducts(HessianSum, Protocol):
+    """Hessians that can also be applied without forming their matrix, which serves any m."""
+
+    def multiply(self, weights: Tensor, vectors: Tensor, /) -> Tensor:
+        """`vectors @ Σ wᵢHᵢ`, for vectors of shape (k, m)."""
+
+
+@runtime_checkable
 class FusedLoss(Protocol):
     """A loss that differentiates itself faster than autograd does. Results are the same either way.
+
+    A subclass that overrides `forward` or `__call__`, but not `derivatives`, is another loss: it goes through
+    autograd.
 
     Attributes:
         output_dims: How many trailing axes of `y` make one sample's output: 1 for a list, 2 for a grid.
             Any loss may set this alone, without `derivatives`.
-
-    Past 1,024 outputs the Hessian comes from autograd, unless the loss sets `matrix_free = True`. The
-    function for Σ wᵢHᵢ must then have a method `multiply(weights, vectors)`, which is `vectors @ Σ wᵢHᵢ`.
     """
 
     output_dims: int
@@ -26,7 +40,17 @@ class FusedLoss(Protocol):
 
         Returns:
             Each sample's loss ℓᵢ, shaped like the batch axes; the gradient of each ℓᵢ (not of their mean),
-                shaped like `y`; and a function, called only if needed, that maps N weights to the m×m matrix
-                Σ wᵢHᵢ. `None` sends this call through autograd, as it must when a parameter or another
-                argument needs a gradient.
+                shaped like `y`; and their Hessians. `None` sends this call through autograd, as it must when
+                a parameter or another argument needs a gradient.
         """
+
+
+def offers_derivatives(loss_fn: object) -> bool:
+    """Whether the loss is a `FusedLoss` whose derivatives are those of its own value."""
+    if not isinstance(loss_fn, FusedLoss):
+        return False
+    owners = {found.name: found.defining_class for found in inspect.classify_class_attrs(type(loss_fn))}
+    return not any(
+        owner is not owners.get("derivatives") and issubclass(owner, owners.get("derivatives", object))
+        for owner in (owners.get("forward", object), owners["__call__"])
+    )

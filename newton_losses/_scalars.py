@@ -1,4 +1,4 @@
-"""Scalars that are Python floats on the CPU and stay tensors on other devices.
+"""Scalars that are Python floats on the CPU and stay tensors on other devices, and windows of them.
 
 A float's arithmetic is a hundred times as fast as a tensor's, but reading one from a GPU stalls it.
 """
@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 Scalar = float | Tensor
+Condition = bool | Tensor
+# The latest values of a scalar, oldest first.
+Window = tuple[float, ...] | Tensor
 
 # Added to a non-negative divisor, so that 0/0 is 0.
 TINY = 1e-300
 
 
 def read(value: Tensor) -> Scalar:
-    return value.item() if value.is_cpu else value
+    return value.item() if value.is_cpu else value.double()
 
 
-def where(condition: bool | Tensor, if_true: Any, if_false: Any) -> Any:
+def where(condition: Condition, if_true: Any, if_false: Any) -> Any:
     if not isinstance(condition, Tensor):
         return if_true if condition else if_false
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):
@@ -35,5 +38,29 @@ def maximum(a: Scalar, b: Scalar) -> Scalar:
     return where(a > b, a, b)
 
 
-def is_finite(value: Scalar) -> bool | Tensor:
+def magnitude(value: Scalar) -> Scalar:
+    return value.abs() if isinstance(value, Tensor) else abs(value)
+
+
+def is_finite(value: Scalar) -> Condition:
     return value.isfinite() if isinstance(value, Tensor) else math.isfinite(value)
+
+
+def as_tensor(values: Scalar | Window, device: torch.device | str) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64, device=device)
+
+
+def beside(value: Scalar, other: Scalar) -> Scalar:
+    """`value`, moved to where `other` is kept."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(other.device) if isinstance(other, Tensor) else value.item()
+
+
+def push(window: Window, value: Scalar, condition: Condition) -> Window:
+    """Where `condition` holds, drop the oldest value and add this one."""
+    if not isinstance(condition, Tensor):
+        values = tuple(window.tolist()) if isinstance(window, Tensor) else window
+        return (*values[1:], float(value)) if condition else window
+    window, value = as_tensor(window, condition.device), as_tensor(value, condition.device)
+    return torch.where(condition, torch.cat([window[1:], value.view(1)]), window)

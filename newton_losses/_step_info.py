@@ -19,7 +19,7 @@ class StepInfo:
 
     @property
     def damping(self) -> float:
-        """λ, as given or as chosen."""
+        """λ as given. Under automatic damping, the λ of `"sample_fisher"` and `"hessian"`, or else 0."""
         return float(self._damping)
 
     @property

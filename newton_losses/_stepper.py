@@ -5,23 +5,24 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._curvature import CURVATURES, Problem
-from ._damping import advance, warm_up
+from ._call import Call, Gradients
+from ._curvature import CURVATURES, Problem, Solution
 from ._group import Group
-from ._protocol import HessianSum
-from ._scalars import Scalar, is_finite, read, where
+from ._guard import Guard, cap_rows
+from ._scalars import Condition, Scalar, as_tensor, is_finite, read, where
 from ._state import State
 from ._step_info import StepInfo
 
 _ALONE = Group()
 _COLUMNS_AT_ONCE = 4096
+# Outside this range, the squares of a float32 gradient may have underflowed or overflowed.
+_SAFE_NORMS = (1e-12, 1e18)
 _handles = itertools.count()
 
 # A compiled graph can hold a number but not an object, so it finds its stepper here.
@@ -37,30 +38,6 @@ def is_finite_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _scaled(rows: Tensor, factor: Scalar, dtype: torch.dtype) -> Tensor:
-    """factor · rows in `dtype`, without a second float64 copy of long rows."""
-    if rows.shape[1] <= _COLUMNS_AT_ONCE or not rows.is_cpu:
-        return (rows * factor).to(dtype)
-    result = rows.new_empty(rows.shape, dtype=dtype)
-    for part, target in zip(rows.split(_COLUMNS_AT_ONCE, 1), result.split(_COLUMNS_AT_ONCE, 1), strict=True):
-        target.copy_(part * factor)
-    return result
-
-
-@dataclass(slots=True)
-class Call:
-    """One forward pass, with its reduced `loss` where that is known.
-
-    `start` is the state that its first backward pass met, which later ones reuse.
-    """
-
-    shape: tuple[int, int]
-    mask: Tensor | None
-    training: bool
-    loss: Tensor | None = None
-    start: State | None = None
-
-
 class Stepper:
     """The options and running state of one wrapper or layer."""
 
@@ -69,7 +46,6 @@ class Stepper:
         curvature: str,
         damping: float | str,
         *,
-        reduction: str,
         indefinite: str = "abs",
         grad_scale: float | Callable[[], float] = 1.0,
         process_group: Any = None,
@@ -82,11 +58,10 @@ class Stepper:
             )
         if not callable(grad_scale) and not (is_finite_number(grad_scale) and grad_scale > 0):
             raise ValueError(f"grad_scale must be a positive number or a callable; got {grad_scale!r}")
-        self.curvature, self.indefinite = curvature, indefinite
+        self.curvature, self.indefinite, self.grad_scale = curvature, indefinite, grad_scale
         self.damping = None if damping == "auto" else float(damping)
-        self.reduction, self.grad_scale = reduction, grad_scale
         self.group = Group(process_group)
-        self.state = State()
+        self.state = State(Guard(), CURVATURES[curvature].automatic())
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,80 +76,108 @@ class Stepper:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stepper":
         return copy.copy(self)  # the state is immutable; the group and the scaler must stay shared
 
-    def directions(
-        self, call: Call, gradients: Tensor, hessian: HessianSum | None, dtype: torch.dtype
-    ) -> Tensor:
-        """The rows dᵢ from this process's batch alone, changing nothing."""
-        return self._solve(call, self.state, _ALONE, gradients, hessian, dtype)[0]
+    def directions(self, call: Call, gradients: Gradients) -> Tensor:
+        """The rows dᵢ in float64, from this process's batch alone, changing nothing."""
+        solution, _ = self._solve(call, gradients, self.state, _ALONE, [call.rows[0]], learn=False)
+        return (gradients.rows if solution is None else solution.directions).double() * gradients.unit
 
-    def step(
-        self, call: Call, gradients: Tensor, hessian: HessianSum | None, upstream: Scalar, dtype: torch.dtype
-    ) -> Tensor:
-        """The gradient to send to `y`, as (N, m) of `dtype`, from the float64 rows gᵢ. Advances the state."""
-        self.last_step = None
-        first = call.start is None
+    def step(self, call: Call, gradients: Gradients, weight: Scalar | None, dtype: torch.dtype) -> Tensor:
+        """What to send to `y` in place of its ordinary gradient, `weight · rows`. Advances the state.
+
+        Without a weight the rows are that gradient, and may be handed back with no copy.
+        """
+        self.last_step, rows, learn = None, gradients.rows, call.training and call.start is None
         if call.start is None:
             call.start = self.state
-        directions, count, state, info = self._solve(call, call.start, self.group, gradients, hessian, dtype)
-        if first and call.training:
+        counts = self.group.counts(rows)
+        solution, state = self._solve(call, gradients, call.start, self.group, counts, learn=learn)
+        if learn:
             self.state = state
-        # DistributedDataParallel averages over processes; this makes it an average over samples.
-        share = self.group.size / max(count, 1) if self.reduction == "mean" else 1.0
-        result = _scaled(directions, upstream * share, dtype)
-        self.last_step = info
-        return result
+        if self.group.shared and call.reduction == "mean":
+            # DistributedDataParallel averages over processes; this makes it an average over samples.
+            weight = (1.0 if weight is None else weight) * (len(counts) * len(rows) / max(sum(counts), 1))
+        if solution is not None:
+            self.last_step = StepInfo(rows, *solution)
+        directions = rows if solution is None else solution.directions
+        return directions.to(dtype) if weight is None else _scaled(directions, weight, dtype)
 
     def _solve(
-        self,
-        call: Call,
-        start: State,
-        group: Group,
-        gradients: Tensor,
-        hessian: HessianSum | None,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, int, State, StepInfo | None]:
-        mask = None if call.mask is None else call.mask.reshape(call.shape)
-        if mask is not None:
-            gradients = torch.where(mask, gradients, 0)
-        counts = group.counts(gradients)
-        if not sum(counts) or not call.shape[1]:
-            return gradients, 0, start, None
-        squares = torch.linalg.vector_norm(gradients, dim=1).square()
-        all_squares = torch.cat(group.gather(squares, counts)) if group.shared else squares
-        total = read(all_squares.sum())
-
-        # All processes see the same norms, so all skip an overflowed or NaN batch together.
+        self, call: Call, gradients: Gradients, state: State, group: Group, counts: list[int], *, learn: bool
+    ) -> tuple[Solution | None, State]:
+        """No solution leaves the gradient as it is."""
+        (rows, unit, hessians, outputs), count = gradients, sum(counts)
+        if not count or not call.rows[1]:
+            return None, state
+        norm = _norm(rows) * unit
+        total, loss = norm * norm, _summed_loss(call)
+        if group.shared:
+            total, loss = map(
+                read, group.sum(torch.stack([as_tensor(x, rows.device) for x in (total, loss)]))
+            )
+        # All processes see the same total, so all skip an overflowed or NaN batch together.
         finite = is_finite(total)
         if finite is False:
-            return gradients, sum(counts), start, None
-        rows = gradients
-        if finite is not True:  # a device decides without us, so keep its solve harmless either way
-            rows, squares, all_squares, total = (
-                where(finite, x, 0.0) for x in (rows, squares, all_squares, total)
-            )
+            return None, state
+        shape = tuple(call.shape[call.batch_axes :])
+        problem = Problem(rows, unit, shape, total, loss / count, counts, group, hessians, outputs)
+        if self.damping is not None:
+            return self._published(problem, self.damping, call.mask), state
 
-        state = start = start.to(rows.device)
-        if self.damping is None:
-            state = warm_up(state, all_squares)
-        solution = CURVATURES[self.curvature].solve(
-            Problem(rows, squares, total, counts, group, self.damping, self.indefinite, state, hessian, dtype)
+        size, guard = (total / count) ** 0.5, state.guard
+        bound = guard.row_bound(size, problem.loss, count) / unit
+        if (bound < math.inf) is not False:
+            problem = problem._replace(rows=cap_rows(rows, bound, blind=call.loss is None))
+        usable = finite & (total > 0) & is_finite(problem.loss) if learn else False
+        solution, rule = state.rule.step(problem, guard, usable)
+        return _unless_overflowed(solution, rows, finite), State(
+            guard.after(size, problem.loss, usable), rule
         )
-        if self.damping is None:
-            state = advance(
-                solution.state, all_squares, total, self._mean_loss(call, group, sum(counts))
-            ).unless(total == 0, start)
-        directions = solution.directions if mask is None else solution.directions * mask
-        directions = where(finite, directions, gradients)
-        info = StepInfo(gradients, directions, solution.damping, solution.eigenvalues)
-        return directions, sum(counts), state, info
 
-    def _mean_loss(self, call: Call, group: Group, count: int) -> Scalar:
-        if call.loss is None:
-            return math.nan
-        own = call.loss if call.loss.ndim == 0 else call.loss.sum(dtype=torch.float64)
-        weight = call.shape[0] if self.reduction == "mean" else 1
-        if not group.shared:
-            return read(own if own.is_cpu else own.double()) * weight / count
-        # The mean of an empty batch is NaN.
-        total = own.double() * weight if weight else own.new_zeros((), dtype=torch.float64)
-        return read(group.sum(total)) / count
+    def _published(self, problem: Problem, damping: float, mask: Tensor | None) -> Solution:
+        rows, finite = problem.rows, is_finite(problem.total)
+        if finite is not True:  # a device decides without us, so keep its solve harmless either way
+            problem = problem._replace(rows=where(finite, rows, 0.0), total=where(finite, problem.total, 0.0))
+        solution = CURVATURES[self.curvature].published(problem, damping, self.indefinite)
+        directions = solution.directions.div_(problem.unit)
+        if mask is not None:
+            directions = directions.masked_fill_(_padding(rows, mask.reshape(rows.shape)), 0)
+        return _unless_overflowed(solution._replace(directions=directions), rows, finite)
+
+
+def _unless_overflowed(solution: Solution, rows: Tensor, finite: Condition) -> Solution:
+    return (
+        solution if finite is True else solution._replace(directions=where(finite, solution.directions, rows))
+    )
+
+
+def _norm(rows: Tensor) -> Scalar:
+    if rows.is_cpu and rows.dtype == torch.float32:  # the quick way, which needs no float64 copy
+        norm = torch.linalg.vector_norm(rows).item()
+        if _SAFE_NORMS[0] < norm < _SAFE_NORMS[1]:
+            return norm
+    return read(torch.linalg.vector_norm(rows, dtype=torch.float64))
+
+
+def _summed_loss(call: Call) -> Scalar:
+    """The sum of this process's samples' losses. A loss that cannot be seen counts as a constant."""
+    if call.loss is None or not call.rows[0]:
+        return 0.0
+    return read(call.loss.sum(dtype=torch.float64) if call.loss.ndim else call.loss) * call.divisor
+
+
+def _padding(rows: Tensor, mask: Tensor) -> Tensor:
+    """In each row, the side of the mask on which the loss gave no gradient at all, if there is one."""
+    moved = rows != 0
+    return ~torch.where(mask, (moved & mask).any(1, keepdim=True), (moved & ~mask).any(1, keepdim=True))
+
+
+def _scaled(rows: Tensor, factor: Scalar, dtype: torch.dtype) -> Tensor:
+    """factor · rows in `dtype`, without a second float64 copy of long rows."""
+    if rows.dtype == dtype and not isinstance(factor, Tensor):
+        return rows * factor
+    if rows.shape[1] <= _COLUMNS_AT_ONCE or not rows.is_cpu:
+        return (rows * factor).to(dtype)
+    result = rows.new_empty(rows.shape, dtype=dtype)
+    for part, target in zip(rows.split(_COLUMNS_AT_ONCE, 1), result.split(_COLUMNS_AT_ONCE, 1), strict=True):
+        target.copy_(part * factor)
+    return result

@@ -45,4 +45,4 @@ def test_the_lightning_recipe_learns_and_resumes(tmp_path):
     resumed, whole = fit(3, tmp_path / "first.ckpt"), fit(3)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert whole.callback_metrics["loss"] < first.callback_metrics["loss"]
-    assert 0 < whole.callback_metrics["angle"] < 90
+    assert whole.callback_metrics["angle"] < 1  # a list's items are exchangeable

@@ -3,40 +3,45 @@
 import torch
 from torch import Tensor
 
-from .._damping import spike_bound
-from .._scalars import Scalar, maximum, minimum
+from .._guard import Guard
+from .._scalars import Condition
 from ..linalg._solve import solve_gram
 from ._problem import Problem, Solution
 
-# Past this batch size the spike bound grows with the batch, or ordinary rows would add up to a spike.
-_LARGE_BATCH = 100
-# A batch below this share of the bound passes unchanged.
-_CALM = 0.1
+
+def fisher(problem: Problem, damping: float, indefinite: str) -> Solution:
+    count, rows = sum(problem.counts), _with_other_processes(problem)
+    directions = solve_gram(rows, damping * count, problem.total)[: len(problem.rows)].mul_(count)
+    return Solution(directions, damping, lambda: _eigenvalues(rows, count))
 
 
-def fisher(problem: Problem) -> Solution:
-    own, count, rows = problem.gradients, sum(problem.counts), _with_other_processes(problem)
-    ridge: Scalar
-    if problem.damping is None:
-        bound = spike_bound(problem.state) * max(1.0, count / _LARGE_BATCH)
-        # λ grows without limit as the batch falls below the bound, so that rare events keep their weight.
-        alarm = minimum(1.0, (problem.total / bound - _CALM) / (1 - _CALM))
-        factor = ridge = bound / maximum(alarm, 1e-12)
-        calm = (alarm <= 0) is True
-    else:
-        ridge, factor, calm = problem.damping * count, float(count), False
-    directions = own if calm else solve_gram(rows, ridge, problem.total)[: len(own)].mul_(factor)
+class GuardOnly:
+    """Automatic Fisher. The Fisher's use is to shrink spikes, and the guard has done that."""
 
-    def eigenvalues() -> Tensor:
-        values = torch.linalg.svdvals(rows).square() / count
-        return values if len(values) == rows.shape[1] else torch.cat([values, values.new_zeros(1)])
+    wants_hessians = False
 
-    return Solution(directions, ridge / count, eigenvalues, problem.state)
+    def step(self, problem: Problem, guard: Guard, learn: Condition) -> tuple[Solution, "GuardOnly"]:
+        rows, unit = problem.rows, problem.unit
+        return Solution(rows, 0.0, lambda: _eigenvalues(rows.double() * unit, max(len(rows), 1))), self
+
+    def pack(self) -> Tensor:
+        return torch.empty(0, dtype=torch.float64, device="cpu")
+
+    def unpack(self, packed: Tensor) -> "GuardOnly":
+        return self
+
+    def from_format_1(self, steps: float, mean_square: float) -> "GuardOnly":
+        return self
+
+
+def _eigenvalues(rows: Tensor, count: int) -> Tensor:
+    values = torch.linalg.svdvals(rows).square() / count
+    return values if len(values) == rows.shape[1] else torch.cat([values, values.new_zeros(1)])
 
 
 def _with_other_processes(problem: Problem) -> Tensor:
     """This process's rows, then at most m rows from each other process with the same Σ gᵢgᵢᵀ as its own."""
-    own, group = problem.gradients, problem.group
+    own, group = problem.gradients(), problem.group
     if not group.shared:
         return own
     size = own.shape[1]

@@ -1,45 +1,67 @@
 """What a curvature is given, and what it returns."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._group import Group
-from .._protocol import HessianSum
-from .._scalars import Scalar
-from .._state import State
+from .._guard import Guard
+from .._hessians import Hessians
+from .._scalars import Condition, Scalar
 
 
 class Problem(NamedTuple):
     """One batch.
 
     Attributes:
-        gradients: This process's rows gᵢ, finite and in float64.
-        squares: Their squared norms.
-        total: The sum of the squared norms over all processes.
+        rows: This process's gradients gᵢ over `unit`, as (N, m).
+        shape: Of one sample's output.
+        total: The sum of ‖gᵢ‖² over all processes, before any spike was capped.
+        loss: The mean of ℓᵢ over all processes.
         counts: The number of rows of each process.
-        damping: The paper's λ, or None for automatic damping.
-        dtype: The precision that the derivatives were computed in.
+        hessians: Gives this process's Hessians, at a cost.
+        outputs: This process's y, given with the Hessians.
     """
 
-    gradients: Tensor
-    squares: Tensor
+    rows: Tensor
+    unit: Scalar
+    shape: tuple[int, ...]
     total: Scalar
+    loss: Scalar
     counts: list[int]
     group: Group
-    damping: float | None
-    indefinite: str
-    state: State
-    hessian: HessianSum | None
-    dtype: torch.dtype
+    hessians: Callable[[], Hessians] | None
+    outputs: Tensor | None
+
+    def gradients(self) -> Tensor:
+        """A float64 copy of the rows gᵢ."""
+        return self.rows.to(torch.float64, copy=True).mul_(self.unit)
 
 
 class Solution(NamedTuple):
-    """The rows dᵢ, the λ that gave them, a way to get C's eigenvalues, and the state to continue from."""
+    """The rows dᵢ, the λ that gave them, and a way to get C's eigenvalues."""
 
     directions: Tensor
     damping: Scalar
     eigenvalues: Callable[[], Tensor]
-    state: State
+
+
+class Rule(Protocol):
+    """A curvature's automatic damping, with what it remembers. Never changed in place."""
+
+    @property
+    def wants_hessians(self) -> bool:
+        """Whether the next step may ask for them."""
+
+    def step(self, problem: Problem, guard: Guard, learn: Condition) -> tuple[Solution, "Rule"]:
+        """Directions in the units of `problem.rows`; and the rule after this batch, where `learn` holds."""
+
+    def pack(self) -> Tensor:
+        """A float64 vector on the CPU, of one length from the first step on."""
+
+    def unpack(self, packed: Tensor) -> "Rule": ...
+
+    def from_format_1(self, steps: float, mean_square: float) -> "Rule":
+        """The rule to continue with, after `steps` steps whose mean ‖gᵢ‖² was `mean_square`."""

@@ -56,12 +56,7 @@ class Expansion(NamedTuple):
         return (weighted.unsqueeze(1) @ self.eigenvectors.mT @ self.krylov_basis).squeeze(1)
 
 
-def expand(matrix: Tensor, rows: Tensor, *, single_precision: bool = False) -> Expansion:
-    """Expand float64 `rows` in the eigenvectors of the symmetric `matrix`."""
-    if single_precision:
-        scale = matrix.abs().amax().clamp(min=1e-300)  # float32 has less range, too
-        eigenvalues, eigenvectors = torch.linalg.eigh((matrix / scale).float())
-        eigenvalues, eigenvectors = eigenvalues.double() * scale, eigenvectors.double()
-    else:
-        eigenvalues, eigenvectors = torch.linalg.eigh(matrix)
+def expand(matrix: Tensor, rows: Tensor) -> Expansion:
+    """Expand `rows` in the eigenvectors of the symmetric `matrix`."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(matrix)
     return Expansion(eigenvalues, rows @ eigenvectors, eigenvectors)

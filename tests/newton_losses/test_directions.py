@@ -139,14 +139,10 @@ def test_directions_are_finite_and_downhill(
     y = torch.randn(count, size).to(dtype)
     g = gradient(lambda y: loss(y).sum(), y).double()
     criterion = NewtonLoss(loss, curvature, damping, reduction="sum")
-    d = gradient(criterion, y).double()
-    assert d.isfinite().all()
-    assert (g * d).sum() > 0 or not g.any()
-    # Late in training the curvature has proved steady, and the damping is at its least.
-    criterion._stepper.state = criterion._stepper.state._replace(noise=0.0, steps=5000.0)
-    d = gradient(criterion, y).double()
-    assert d.isfinite().all()
-    assert (g * d).sum() > 0 or not g.any()
+    for _ in range(5):  # a batch of one needs four steps before a running Hessian acts
+        d = gradient(criterion, y).double()
+        assert d.isfinite().all()
+        assert (g * d).sum() > 0 or not g.any()
 
 
 @pytest.mark.parametrize("curvature", CURVATURES)
@@ -158,15 +154,15 @@ def test_a_zero_gradient_stays_zero(curvature, damping):
 
 @pytest.mark.parametrize("loss", [lambda y: y.abs().sum(1), lambda y: y.sum(1), lambda y: y.relu().sum(1)])
 def test_zero_curvature_leaves_the_gradient(loss):
-    y = torch.randn(5, 3)
-    torch.testing.assert_close(
-        gradient(NewtonLoss(loss, "hessian"), y), gradient(lambda y: loss(y).mean(), y)
-    )
+    criterion = NewtonLoss(loss, "hessian")
+    for y in torch.randn(2, 5, 3):
+        torch.testing.assert_close(gradient(criterion, y), gradient(lambda y: loss(y).mean(), y))
 
 
 def test_an_infinite_hessian_beside_a_finite_gradient():
     y = torch.tensor([[0.0, 1.0], [2.0, 3.0]])
-    assert gradient(NewtonLoss(lambda y: (y**1.5).sum(1), "hessian"), y).isfinite().all()
+    for criterion in (NewtonLoss(lambda y: (y**1.5).sum(1), "hessian", damping) for damping in ("auto", 0.1)):
+        assert all(gradient(criterion, y).isfinite().all() for _ in range(3))
 
 
 class FusedWavy(torch.nn.Module):
@@ -185,11 +181,14 @@ class FusedWavy(torch.nn.Module):
 
 @pytest.mark.parametrize("curvature", CURVATURES)
 @pytest.mark.parametrize("shape", [(4,), (5, 4), (2, 3, 4)])
-def test_a_fused_loss_gives_what_autograd_gives(curvature, shape):
+@pytest.mark.parametrize("damping", ["auto", 0.5])
+@pytest.mark.parametrize("spread", [0.1, 1.0])
+def test_a_fused_loss_gives_what_autograd_gives(curvature, shape, damping, spread):
     loss = FusedWavy()
-    fused, traced = NewtonLoss(loss, curvature), NewtonLoss(wavy, curvature, batch_dims=len(shape) - 1)
-    for _ in range(3):
-        y, q = torch.randn(2, *shape)
+    fused = NewtonLoss(loss, curvature, damping)
+    traced = NewtonLoss(wavy, curvature, damping, batch_dims=len(shape) - 1)
+    for _ in range(6):
+        y, q = spread * torch.randn(2, *shape, dtype=torch.float64)
         torch.testing.assert_close(gradient(fused, y, q), gradient(traced, y, q))
     assert loss.used
 
@@ -217,41 +216,25 @@ def test_last_step_reports_the_step(curvature):
     assert criterion.last_step.as_dict() == pytest.approx({name: float(x) for name, x in expected.items()})
 
 
-@pytest.mark.parametrize("damping", ["auto", 1.0])
 @pytest.mark.parametrize("indefinite", ["abs", "keep"])
-def test_the_matrix_free_hessian_solves_the_same_system(damping, indefinite, monkeypatch):
+def test_the_matrix_free_hessian_solves_the_same_system(indefinite, monkeypatch):
     y, q = torch.randn(2, 3, 1100, dtype=torch.float64)
 
     def loss(y, q):
         return (torch.sin(y) * q).sum(-1) / 10 - y.mean(-1).square() * 2000
 
-    d = y - NewtonLoss(loss, "hessian", damping, indefinite=indefinite).target(y, q)
-    monkeypatch.setattr("newton_losses._curvature._mean_hessian.DENSE_LIMIT", 2000)
-    dense = y - NewtonLoss(loss, "hessian", damping, indefinite=indefinite).target(y, q)
-    assert (d - dense).norm() < (0.03 if damping == "auto" else 0.01) * dense.norm()
+    d = y - NewtonLoss(loss, "hessian", 1.0, indefinite=indefinite).target(y, q)
+    monkeypatch.setattr("newton_losses._curvature._hessian._DENSE_LIMIT", 2000)
+    dense = y - NewtonLoss(loss, "hessian", 1.0, indefinite=indefinite).target(y, q)
+    assert 0 < (d - dense).norm() < 0.01 * dense.norm()
     if indefinite == "abs":
         assert ((d * gradient(lambda y: loss(y, q).sum(), y)).sum(1) > 0).all()
-
-
-@pytest.mark.parametrize("size", [5, 80, 400])
-@pytest.mark.parametrize("scale", [1e-12, 1.0])
-@pytest.mark.parametrize("repeats", [0, 60])
-def test_an_automatic_step_equals_its_formula_on_every_route(size, scale, repeats):
-    y, q = torch.randn(2, 3, size)
-    hessian = torch.func.vmap(torch.func.jacrev(torch.func.grad(wavy)))(y, q).mean(0)
-    criterion = NewtonLoss(lambda y: scale * wavy(y, q), "hessian", reduction="sum")
-    for _ in range(1 + repeats):
-        found = gradient(criterion, y).numpy() / scale
-    damping, noise = criterion.last_step.damping / scale, 0.98**repeats
-    typical, is_estimated = damping / (30 * noise * (1 + (3 * noise) ** 4) + 1e-4), size == 400
-    assert typical == pytest.approx(hessian.norm().item() / size**0.5, rel=0.5 if is_estimated else 1e-5)
-    expected = (typical + damping) * dense_directions(wavy, y, q, "hessian", damping)
-    assert np.linalg.norm(found - expected) < (1e-2 if is_estimated else 1e-5) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("curvature", CURVATURES)
 @pytest.mark.parametrize("damping", ["auto", 0.1])
 def test_outputs_too_large_for_a_square_matrix(curvature, damping):
     y, q = torch.randn(2, 2, 300_000)  # the matrix would take 720 GB
-    d = gradient(NewtonLoss(F.mse_loss, curvature, damping), y, q)
-    assert F.cosine_similarity(d.flatten(), (y - q).flatten(), 0) > 0.99
+    criterion = NewtonLoss(F.mse_loss, curvature, damping)
+    for _ in range(2):
+        assert F.cosine_similarity(gradient(criterion, y, q).flatten(), (y - q).flatten(), 0) > 0.99

@@ -15,7 +15,11 @@ from torch import nn
 from newton_losses import InjectFisher, NewtonLoss
 
 # The output size, and where each batch of ten is cut between the processes.
-LAYOUTS = {"tall": (3, [5, 2, 9, 0, 4, 7, 5]), "wide": (16, [5, 3, 10, 6]), "matrix-free": (1100, [3, 10])}
+LAYOUTS = {
+    "tall": (3, [5, 2, 9, 0, 4, 7, 5] * 16),
+    "wide": (16, [5, 3, 10, 6]),
+    "matrix-free": (1100, [3, 10]),
+}
 CASES = [
     (kind, damping, layout)
     for kind, damping, layout in itertools.product(
@@ -23,11 +27,13 @@ CASES = [
     )
     if layout != "matrix-free" or kind == "hessian"
 ]
-NAN_STEP, SPIKE_STEP = 2, 5
+NAN_STEP, SPIKE_STEP = 2, 12
 
 
 def loss(y, q, weights):
-    return weights * (torch.sin(y - q).mean(1) + (y - q).square().sum(1))
+    """A weight steepens the loss and leaves its value."""
+    value = torch.sin(y - q).mean(1) + (y - q).square() @ torch.logspace(-2, 0, y.shape[1], dtype=y.dtype)
+    return value + (weights - 1) * (value - value.detach())
 
 
 def run(kind, damping, layout, rank=None):
@@ -58,12 +64,34 @@ def run(kind, damping, layout, rank=None):
     return gradients, module.get_extra_state()
 
 
+def under_join(rank, group, **options):
+    """What becomes of a loop in which one process has more batches."""
+    model, criterion = (
+        nn.parallel.DistributedDataParallel(nn.Linear(4, 3)),
+        NewtonLoss(torch.cosh, process_group=group),
+    )
+    try:
+        with model.join(**options):
+            for _ in range(2 + rank):
+                criterion(model(torch.randn(5, 4))).backward()
+    except RuntimeError as error:
+        return str(error)
+    return "finished"
+
+
 def worker(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(minutes=3)
     )
     torch.save([run(*case, rank) for case in CASES], f"{folder}/{rank}.pt")
+    outcomes = [
+        under_join(rank, dist.group.WORLD, throw_on_early_termination=True),
+        under_join(rank, None),
+        under_join(rank, dist.group.WORLD),
+    ]
+    torch.save(outcomes, f"{folder}/join-{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()
 
 
@@ -77,6 +105,10 @@ def test_two_processes_match_one(tmp_path):
         subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in (0, 1)
     ]
     assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    for thrown, alone, shared in (torch.load(tmp_path / f"join-{rank}.pt") for rank in (0, 1)):
+        assert "exhausted" in thrown
+        assert alone == "finished"
+        assert "cannot be used under DistributedDataParallel.join()" in shared
     for case, *results in zip(CASES, *(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True):
         expected = run(*case)
         for found in results:

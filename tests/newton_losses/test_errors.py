@@ -88,7 +88,7 @@ def test_coupling_that_starts_late_is_refused(pair):
     step(criterion)
     strength[0] = 1.0
     with pytest.raises(ValueError, match="couples samples"):
-        step(criterion)
+        [step(criterion) for _ in range(32)]  # at the next refresh
 
 
 @pytest.mark.parametrize("curvature", CURVATURES)

@@ -48,8 +48,41 @@ def test_no_reduction_weights_each_direction(curvature):
     unreduced = NewtonLoss(elementwise, curvature, 0.1, reduction="none")
     directions = gradient(NewtonLoss(elementwise, curvature, 0.1, reduction="sum"), y, q)
     assert_close(gradient(lambda y: unreduced(y, q).sum(1) @ weights, y), weights[:, None] * directions)
-    with pytest.raises(ValueError, match="same weight"):
-        gradient(lambda y: (unreduced(y, q) * torch.rand(5, 3)).sum(), y)
+
+
+def test_weights_within_a_sample_act_as_weights_inside_the_loss(curvature):
+    y, q = torch.randn(2, 5, 3)
+    weights = torch.rand(5, 3)
+    weights[:, 1] = 1
+    inside = NewtonLoss(lambda y, q: weights * elementwise(y, q), curvature, 0.1, reduction="sum")
+    unreduced = NewtonLoss(elementwise, curvature, 0.1, reduction="none")
+    assert_close(gradient(lambda y: (3 * weights * unreduced(y, q)).sum(), y), 3 * gradient(inside, y, q))
+
+
+def unreduced_by_default(y, labels, reduction="none"):
+    return F.cross_entropy(y, labels, reduction=reduction)
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (6, 4, 3, 2)])
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (torch.nn.CrossEntropyLoss(reduction="none"), {}),
+        (partial(F.cross_entropy, reduction="none"), {}),
+        (F.cross_entropy, {"reduction": "none"}),
+        (unreduced_by_default, {}),
+    ],
+)
+def test_a_loss_that_does_not_reduce_keeps_its_sample_weights(curvature, shape, loss, options):
+    y, labels = torch.randn(shape), torch.randint(4, shape[:1] + shape[2:])
+    weights = torch.rand(labels.shape) * (torch.rand(labels.shape) < 0.7)
+    criterion = NewtonLoss(loss, curvature)
+    assert torch.equal(criterion(y, labels, **options), loss(y, labels, **options))
+    found, expected = (
+        gradient(lambda y, f=f: (f(y, labels, **options) * weights).mean(), y) for f in (criterion, loss)
+    )
+    assert_close(found, expected)
+    assert NewtonLoss(loss, curvature, reduction="mean" if not options else None)(y, labels).ndim == 0
 
 
 def test_sequences_with_two_batch_axes(curvature):
@@ -104,10 +137,26 @@ def test_padding_changes_nothing_and_gets_no_gradient(curvature, damping):
 
     y, q = torch.randn(2, 6, 3)
     mask = torch.rand(6, 3) < 0.7
-    found = gradient(NewtonLoss(loss, curvature, damping), y, q, mask=mask)
-    assert not found[~mask].any()
     padded = (F.pad(y, (2, 0), value=torch.nan), F.pad(q, (2, 0)), F.pad(mask, (2, 0)))
-    assert_close(gradient(NewtonLoss(loss, curvature, damping), *padded), F.pad(found, (2, 0)))
+    first, second = NewtonLoss(loss, curvature, damping), NewtonLoss(loss, curvature, damping)
+    inverted = NewtonLoss(lambda y, q, mask: loss(y, q, ~mask), curvature, damping)
+    for _ in range(3):
+        found = gradient(first, y, q, mask=mask)
+        assert torch.equal(found != 0, mask)
+        assert_close(gradient(second, *padded), F.pad(found, (2, 0)))
+        assert_close(gradient(inverted, y, q, ~mask), found)
+
+
+@pytest.mark.parametrize("damping", ["auto", 0.1])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_target_that_is_called_mask_is_a_target(curvature, damping, dtype):
+    def segmentation(y, mask):
+        return F.binary_cross_entropy_with_logits(y, mask.float())
+
+    y, truth = torch.randn(4, 1, 3, 3), (torch.rand(4, 1, 3, 3) < 0.3).to(dtype)
+    expected = gradient(NewtonLoss(lambda y, target: segmentation(y, target), curvature, damping), y, truth)
+    assert torch.equal(gradient(NewtonLoss(segmentation, curvature, damping), y, mask=truth), expected)
+    assert expected.all()
 
 
 def test_parameters_and_other_arguments_get_their_ordinary_gradient(curvature):

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -17,21 +18,26 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 both_dampings = pytest.mark.parametrize("damping", ["auto", 0.5])
 
 
-def loss(y, q):
+def mild_loss(y, q):
     return torch.sqrt(1 + (y - q).square().sum(1))
 
 
+def loss(y, q):
+    """Stiff enough for a running Hessian to act."""
+    return mild_loss(y, q) + (y - q)[:, 0].square() * 30
+
+
 class Injected(nn.Module):
-    def __init__(self, damping, **options):
+    def __init__(self, loss, damping, **options):
         super().__init__()
-        self.layer = InjectFisher(damping, **options)
+        self.loss, self.layer = loss, InjectFisher(damping, **options)
 
     def forward(self, y, q):
-        return loss(self.layer(y), q).mean()
+        return self.loss(self.layer(y), q).mean()
 
 
-def build(kind, damping="auto", **layer_options):
-    return Injected(damping, **layer_options) if kind == "layer" else NewtonLoss(loss, kind, damping)
+def build(kind, damping="auto", loss=loss, **layer_options):
+    return Injected(loss, damping, **layer_options) if kind == "layer" else NewtonLoss(loss, kind, damping)
 
 
 def gradient(criterion, y, *args):
@@ -57,10 +63,12 @@ def warmed(kind, damping="auto"):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_with_a_scaler_gives_the_float32_gradient(kind, damping, dtype):
     model, x, q = nn.Linear(4, 3), torch.randn(8, 4), torch.randn(8, 3)
-    build(kind, damping)(model(x), q).backward()
+    build(kind, damping, mild_loss)(model(x), q).backward()
     expected, model.weight.grad = model.weight.grad, None
     scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=1024.0), torch.optim.SGD([model.weight], 0.1)
-    criterion = build(kind, damping, **({} if damping == "auto" else {"grad_scale": scaler.get_scale}))
+    criterion = build(
+        kind, damping, mild_loss, **({} if damping == "auto" else {"grad_scale": scaler.get_scale})
+    )
     with torch.autocast("cpu", dtype):
         y = model(x)
         value = criterion(y, q)
@@ -171,20 +179,26 @@ def through_state_dict(criterion, kind):
 def test_a_copy_continues_exactly_and_on_its_own(kind, duplicate):
     criterion = warmed(kind)
     twin = duplicate(criterion, kind)
-    for _ in range(3):
+    for _ in range(130):
         y, q = torch.randn(2, 8, 3)
         assert torch.equal(gradient(twin, y, q), gradient(criterion, y, q))
     assert torch.equal(state(twin), state(criterion))
 
 
-def test_the_stored_format():
-    stored = torch.tensor([1, 100, 4, 0, 0.1, 0.2, 0.5, 0.25, 1], dtype=torch.float64)
-    criterion = NewtonLoss(lambda y: 2 * y, "sample_fisher").eval()
-    criterion.load_state_dict({"_extra_state": stored})
-    assert gradient(criterion, torch.zeros(1)) == 2 * 4 / (2**2 + 4)
-    assert torch.equal(state(criterion), stored)
-    with pytest.raises(ValueError, match="format 2"):
-        criterion.load_state_dict({"_extra_state": stored + 1})
+@every_kind
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_resumes_after_one_step_of_any_batch(kind, tmp_path):
+    criterion, twin, sizes = build(kind), build(kind), set()
+    for _ in range(70):
+        gradient(criterion, *torch.randn(2, 20, 3))
+        sizes.add(state(criterion).shape)
+    assert len(sizes) == 1
+    dcp.save(criterion.state_dict(), checkpoint_id=tmp_path)
+    gradient(twin, *torch.randn(2, 1, 3))
+    loaded = twin.state_dict()
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    twin.load_state_dict(loaded)
+    assert torch.equal(state(twin), state(criterion))
 
 
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:The .grad attribute")
@@ -198,7 +212,7 @@ def test_a_compiled_step_equals_the_eager_one(kind, backend):
     step = torch.compile(
         lambda x, q: 2 * criterion(model(x), q), backend=backend, fullgraph=kind != "hessian"
     )
-    for _ in range(3):
+    for _ in range(30):
         x, q = torch.randn(8, 4), torch.randn(8, 3)
         expected = torch.autograd.grad(2 * twin(model(x), q), model.weight)
         assert_close(torch.autograd.grad(step(x, q), model.weight), expected)
@@ -227,8 +241,8 @@ def test_a_step_never_reads_a_value_from_the_device(kind, damping, shape):
 @every_kind
 @both_dampings
 def test_scalars_kept_on_the_device_give_the_same_run(kind, damping, monkeypatch):
-    batches = torch.randn(10, 2, 8, 3, dtype=torch.float64)
-    batches[0, 1], batches[3, 1, 0] = batches[0, 0], torch.nan
+    batches = torch.randn(80, 2, 20, 3, dtype=torch.float64)
+    batches[0, 1], batches[3, 1, 0], batches[34, 1, 0] = batches[0, 0], torch.nan, torch.nan
 
     def run():
         criterion = build(kind, damping)

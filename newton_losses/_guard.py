@@ -1,0 +1,84 @@
+"""The spike guard: it caps a gradient that has jumped much further than the loss has."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._scalars import TINY, Condition, Scalar, Window, as_tensor, is_finite, maximum, push, read, where
+
+WINDOW = 64
+_WARM_UP = 8
+_SPIKE_FACTOR = 20.0
+_USUAL_DEVIATIONS = 8.0
+# In a smaller batch one honest row can be the whole norm, so it is judged as if the batch had this size.
+_SMALL_BATCH = 25
+
+_EMPTY = (math.inf,) * WINDOW
+
+
+class Guard(NamedTuple):
+    """The latest batches that had a finite gradient other than zero. Infinity stands for none.
+
+    Attributes:
+        sizes: The root mean square of each batch's ‖gᵢ‖.
+        losses: Each batch's mean loss.
+    """
+
+    sizes: Window = _EMPTY
+    losses: Window = _EMPTY
+
+    def row_bound(self, size: Scalar, loss: Scalar, count: int) -> Scalar:
+        """The norm at which to cap the rows of a batch of `count`. Infinite unless it is a spike."""
+        factor = _SPIKE_FACTOR * max(1.0, _SMALL_BATCH / count) ** 0.5
+        if isinstance(size, float) and isinstance(self.sizes, tuple) and size <= factor * min(self.sizes):
+            return math.inf  # nearly every batch ends here
+        explained = self._explained_size(loss, size.device if isinstance(size, Tensor) else "cpu")
+        return where(size > factor * explained, explained * count**0.5, math.inf)
+
+    def _explained_size(self, loss: Scalar, device: torch.device | str) -> Scalar:
+        """The size of a calm batch, times the square of how unusual `loss` would be for one.
+
+        The calm batches are the quarter with the smallest gradients. Measuring from their median loss, in
+        their median deviations, makes the loss's offset, sign and scale irrelevant.
+        """
+        sizes, losses = as_tensor(self.sizes, device), as_tensor(self.losses, device)
+        seen = sizes.isfinite().sum()
+        sizes, order = sizes.sort(stable=True)
+        calm = 4 * torch.arange(WINDOW, device=device) < seen
+        calm_losses = torch.where(calm, losses[order], math.nan)
+        centre = calm_losses.nanmedian()
+        deviation = (calm_losses - centre).abs().nanmedian()
+        excess = read((loss - centre).abs() / (_USUAL_DEVIATIONS * deviation + TINY))
+        explained = read(torch.where(calm, sizes, 0).amax()) * maximum(excess * excess, 1.0)
+        return where((read(seen) >= _WARM_UP) & is_finite(excess), explained, math.inf)
+
+    def after(self, size: Scalar, loss: Scalar, usable: Condition) -> "Guard":
+        return Guard(push(self.sizes, size, usable), push(self.losses, loss, usable))
+
+    def largest_size(self, device: torch.device) -> Scalar:
+        """Infinite until the window is full."""
+        return max(self.sizes) if isinstance(self.sizes, tuple) else read(self.sizes.to(device).amax())
+
+    def pack(self) -> Tensor:
+        # Zeros for none, since tools that check or average a state dict stumble over infinity.
+        return torch.cat([as_tensor(window, "cpu") for window in self]).nan_to_num(0.0, 0.0, 0.0)
+
+    @classmethod
+    def unpack(cls, packed: Tensor) -> "Guard":
+        windows = packed.view(2, WINDOW)
+        return cls._make(map(tuple, torch.where(windows[0] > 0, windows, math.inf).tolist()))
+
+
+def cap_rows(rows: Tensor, bound: Scalar, *, blind: bool) -> Tensor:
+    """Shorten the rows whose norm exceeds `bound`.
+
+    A guard that is `blind` to the loss would take a confident model's mistake for a spike. So it spares the
+    rows that fit in float16, as a mistake's does even after a GradScaler has multiplied it.
+    """
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+    spikes = norms > bound
+    if blind:
+        spikes &= rows.abs().amax(1, keepdim=True) > torch.finfo(torch.float16).max
+    return rows * torch.where(spikes, bound / norms, 1.0).to(torch.promote_types(rows.dtype, torch.float32))
