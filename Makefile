@@ -6,7 +6,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAI
 .PHONY: demo test docs
 
 demo: .venv/plot.installed
-	$(BIN)/newton-losses sort --out runs/demo
+	$(BIN)/newton-losses demo
 
 test: .venv/dev.installed
 	$(BIN)/ruff check .

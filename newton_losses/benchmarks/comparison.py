@@ -1,6 +1,6 @@
 """Trains one task several ways, and reports the runs side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,32 +25,40 @@ def progress_bars() -> Progress:
 
 
 def compare(task: Task, trainings: Sequence[Training], out: Path) -> list[tuple[Run, nn.Module]]:
-    """Train, print a table, and write `results.json` and `curves.png` into `out`.
+    """`compare_rows` for one task under several curvatures."""
+    return compare_rows(task.title, {training.label: (task, training) for training in trainings}, out)
 
-    Returns each run with its best model. Under torchrun the other processes get an empty list, so that only
+
+def compare_rows(
+    title: str, rows: Mapping[str, tuple[Task, Training]], out: Path
+) -> list[tuple[Run, nn.Module]]:
+    """Train each labelled row, print a table, and write `results.json` and `curves.png` into `out`.
+
+    Returns each run with its kept model. Under torchrun the other processes get an empty list, so that only
     the main one goes on to write.
     """
     results_path = out / "results.json"
     out.mkdir(parents=True, exist_ok=True)
     load_runs(results_path)  # a foreign file should stop us now, not after training
-    with processes.joined(trainings[0].device):
+    _, first = next(iter(rows.values()))
+    with processes.joined(first.device):
         with progress_bars() as bars:
             results = []
-            for training in trainings:
-                bar = bars.add_task(training.label, total=training.steps)
+            for label, (task, training) in rows.items():
+                bar = bars.add_task(label, total=training.steps)
                 results.append(train(task, training, out, partial(_show_step, bars, bar)))
                 if not results[-1][0].diverged:
                     _show_step(bars, bar, training.steps)
         if not processes.is_main():
             return []
-    runs = [run for run, _ in results]
-    add_runs(results_path, runs)
-    for run in runs:
+    runs = {label: run for label, (run, _) in zip(rows, results, strict=True)}
+    add_runs(results_path, runs.values())
+    for run in runs.values():
         checkpoint_path(out, run).unlink(missing_ok=True)
-    console.print(_table(task.title, runs))
+    console.print(_table(title, runs, first.keep))
     console.print(f"Results: {results_path}", soft_wrap=True)
     if can_plot():
-        draw_curves(out / "curves.png", task.title, runs)
+        draw_curves(out / "curves.png", title, runs)
         console.print(f"Curves:  {out / 'curves.png'}", soft_wrap=True)
     else:
         console.print("Install the plot extra (matplotlib) for training curves.")
@@ -61,14 +69,15 @@ def _show_step(bars: Progress, bar: TaskID, step: int) -> None:
     bars.update(bar, completed=step)
 
 
-def _table(title: str, runs: Sequence[Run]) -> Table:
-    table = Table("curvature", title=Text(title), caption="test scores at the best validation point")
-    for name in [*runs[0].test, "loss", "seconds"]:
+def _table(title: str, runs: Mapping[str, Run], keep: str) -> Table:
+    moment = "at the best validation point" if keep == "best" else "after the last step"
+    table = Table("", title=Text(title), caption=f"test scores {moment}")
+    for name in [*next(iter(runs.values())).test, "loss", "seconds"]:
         table.add_column(name, justify="right")
-    for run in runs:
+    for label, run in runs.items():
         last = run.history[-1] if run.history else None
         table.add_row(
-            run.label + (" (diverged)" if run.diverged else ""),
+            label + (" (diverged)" if run.diverged else ""),
             *(f"{value:.4g}" for value in run.test.values()),
             *((f"{last['loss']:.4g}", f"{last['seconds']:.1f}") if last else ("", "")),
         )

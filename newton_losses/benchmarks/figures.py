@@ -1,13 +1,13 @@
 """Figures, drawn when the plot extra is installed."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .storage import atomic_write
-from .task import Run
+from .task import ERROR, Run
 
 
 def can_plot() -> bool:
@@ -30,13 +30,21 @@ def figure(
             canvas.savefig(file, format="png", dpi=110)
 
 
-def draw_curves(path: Path, title: str, runs: Sequence[Run]) -> None:
-    """The wrapped loss's own value and each validation metric, against the step."""
-    names = ["loss", *runs[0].test]
-    with figure(path, title, 1, len(names)) as axes:
-        for panel, name in zip(axes[0], names, strict=True):
-            for run in runs:
+def use_log_scale(panel: Any) -> None:
+    panel.set_yscale("log", nonpositive="mask")
+    panel.yaxis.set_major_formatter("{x:g}")  # the default writes powers as mathematics
+    panel.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] == "3" else "")
+
+
+def draw_curves(path: Path, title: str, runs: Mapping[str, Run]) -> None:
+    """The wrapped loss's own value and each validation metric, against the step, for runs by their labels."""
+    metrics = list(next(iter(runs.values())).test)
+    with figure(path, title, 1, 1 + len(metrics)) as axes:
+        for panel, name in zip(axes[0], ["loss", *metrics], strict=True):
+            for label, run in runs.items():
                 steps, values = ([point[key] for point in run.history] for key in ("step", name))
-                panel.plot(steps, values, marker=".", label=run.label)
+                panel.plot(steps, values, marker=".", label=label)
             panel.set(xlabel="step", ylabel="training loss" if name == "loss" else f"validation: {name}")
-        axes[0, 0].legend(title="curvature", frameon=False)
+            if ERROR in metrics:
+                use_log_scale(panel)
+        axes[0, 0].legend(frameon=False)

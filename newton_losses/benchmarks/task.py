@@ -11,6 +11,16 @@ from torch import Tensor, nn
 
 Predict = Callable[[Tensor], Tensor]
 
+# The one metric for which lower is better.
+ERROR = "relative error"
+# Result files and checkpoints are found by their settings. These came later, so their defaults go unwritten.
+_LATER_SETTINGS = {"anneal": False, "optimizer": "adam", "keep": "best"}
+
+
+def merit(metric: str, value: Any) -> Any:
+    """A metric's value with the sign that makes higher better."""
+    return -value if metric == ERROR else value
+
 
 class Task(Protocol):
     """A data set, a model and a loss.
@@ -32,7 +42,7 @@ class Task(Protocol):
         """A training batch on the CPU, batch axis first: the model's input, then the loss's arguments."""
 
     def evaluate(self, predict: Predict, split: str) -> dict[str, float]:
-        """Metrics on "validation" or "test". The first picks the best checkpoint, and higher is better.
+        """Metrics on "validation" or "test". The first picks the best checkpoint, by its `merit`.
 
         `predict` maps a CPU batch of inputs to the model's outputs on the CPU.
         """
@@ -40,13 +50,16 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Training:
-    """How to train with Adam.
+    """How to train.
 
     Attributes:
         curvature: "none" for the plain loss, or one of `NewtonLoss`'s.
         clip: The greatest norm of the parameters' gradient.
         decay_at: Fractions of the run at which the learning rate is divided by ten.
         evaluations: How many times to validate and save a checkpoint.
+        anneal: Whether the learning rate falls linearly to zero over the second half of the run.
+        optimizer: "adam", or "soap" from pytorch_optimizer.
+        keep: Which model to test: the one that validated "best", or the "last".
     """
 
     steps: int
@@ -59,6 +72,13 @@ class Training:
     evaluations: int = 10
     seed: int = 0
     device: str = "cpu"
+    anneal: bool = False
+    optimizer: str = "adam"
+    keep: str = "best"
+
+    def learning_rate_at(self, step: int) -> float:
+        rate = self.learning_rate * 0.1 ** sum(step >= fraction * self.steps for fraction in self.decay_at)
+        return rate * min(1.0, 2 * (1 - step / self.steps)) if self.anneal else rate
 
     @property
     def label(self) -> str:
@@ -73,7 +93,7 @@ class Run:
     Attributes:
         history: At each validation: the step, the mean training loss since the last, the metrics, and the
             training time since the first step, by the clock ("seconds") and the processor ("cpu_seconds").
-        test: The metrics of the model that validated best.
+        test: The metrics of the model that was kept.
         diverged: Whether a non-finite gradient ended the run early.
     """
 
@@ -86,7 +106,10 @@ class Run:
 
     @classmethod
     def of(cls, task: Task, training: Training) -> "Run":
-        return cls(task.settings, asdict(training))
+        settings = asdict(training).items()
+        return cls(
+            task.settings, {name: x for name, x in settings if (name, x) not in _LATER_SETTINGS.items()}
+        )
 
     @property
     def key(self) -> str:

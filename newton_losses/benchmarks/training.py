@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .. import NewtonLoss
 from . import processes
 from .storage import load_checkpoint, save_checkpoint
-from .task import Run, Task, Training
+from .task import Run, Task, Training, merit
 
 
 def checkpoint_path(folder: Path, run: Run) -> Path:
@@ -24,7 +25,7 @@ def checkpoint_path(folder: Path, run: Run) -> Path:
 def train(
     task: Task, training: Training, folder: Path | None = None, progress: Callable[[int], None] | None = None
 ) -> tuple[Run, nn.Module]:
-    """Train, and test the model that validated best. Returns the run and that model, on the CPU.
+    """Train, and test the model that `training` keeps. Returns the run and that model, on the CPU.
 
     With a `folder`, each validation leaves a checkpoint there, from which the same call continues exactly.
     Under torchrun all processes draw the same batch, and each takes its part.
@@ -50,6 +51,16 @@ def train(
     return run, trainer.model.cpu()
 
 
+def _optimizer(parameters: list[nn.Parameter], training: Training) -> torch.optim.Optimizer:
+    if training.optimizer == "adam":
+        return torch.optim.Adam(parameters, training.learning_rate, fused=True)
+    if find_spec("pytorch_optimizer") is None:
+        raise ValueError("SOAP needs the package pytorch_optimizer, which the study extra installs")
+    from pytorch_optimizer import SOAP
+
+    return SOAP(parameters, training.learning_rate, weight_decay=0.0)
+
+
 class _Trainer:
     def __init__(self, task: Task, training: Training) -> None:
         self.task, self.training, self.run, self.step = task, training, Run.of(task, training), 0
@@ -72,7 +83,7 @@ class _Trainer:
                 process_group=group,
             )
         self.parameters = list(self.model.parameters())
-        self.optimizer = torch.optim.Adam(self.parameters, training.learning_rate, fused=True)
+        self.optimizer = _optimizer(self.parameters, training)
         self.best_weights = copy.deepcopy(self.model.state_dict())
         self.stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
         if isinstance(self.criterion, nn.Module):
@@ -100,7 +111,8 @@ class _Trainer:
         }
         metrics = self.evaluate("validation")
         deciding = next(iter(metrics))
-        if all(metrics[deciding] >= earlier[deciding] for earlier in history):
+        is_best = all(merit(deciding, metrics[deciding] - earlier[deciding]) >= 0 for earlier in history)
+        if is_best or self.training.keep == "last":
             self.run.best_step, self.best_weights = self.step, copy.deepcopy(self.model.state_dict())
         history.append(record | metrics)
 
@@ -121,8 +133,7 @@ class _Trainer:
             return None
         if training.clip is not None:
             nn.utils.clip_grad_norm_(self.parameters, training.clip)
-        decays = sum(self.step >= fraction * training.steps for fraction in training.decay_at)
-        self.optimizer.param_groups[0]["lr"] = training.learning_rate * 0.1**decays
+        self.optimizer.param_groups[0]["lr"] = training.learning_rate_at(self.step)
         self.optimizer.step()
         self.step += 1
         return loss.detach() * share

@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from .demo import demo
+from .inverse import inverse
 from .path import path
 from .rank import rank
 from .sort import sort
@@ -11,12 +13,12 @@ from .speed import speed
 from .study import study
 
 app = typer.Typer(
-    help="Benchmarks of Newton losses on differentiable sorting and shortest paths.",
+    help="Benchmarks of Newton losses on sorting, shortest paths and inverse problems.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (sort, path, rank, study, speed):
+for command in (demo, sort, path, inverse, rank, study, speed):
     app.command()(command)
 
 

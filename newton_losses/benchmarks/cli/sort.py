@@ -17,8 +17,8 @@ def sort(
     ] = None,
     n: Annotated[int, typer.Option("--n", help="Numbers in a list.", min=2)] = 5,
     loss: Annotated[
-        Literal["stable", "robust", "naive"],
-        typer.Option(help="naive is the published float32 cross-entropy."),
+        Literal["stable", "robust", "naive", "ranknet", "listmle", "pairwise-cauchy"],
+        typer.Option(help="naive is the published float32 cross-entropy. The last three use no sort."),
     ] = "stable",
     curvature: options.Curvatures = None,
     damping: options.Damping = "auto",
@@ -27,6 +27,9 @@ def sort(
     steps: options.Steps = 2000,
     batch: options.Batch = 50,
     learning_rate: options.LearningRate = 3e-3,
+    anneal: Annotated[
+        bool, typer.Option("--anneal", help="Let the rate fall to zero over the second half.")
+    ] = False,
     seed: options.Seed = 0,
     device: options.Device = "cpu",
     out: options.Out = Path("runs/sort"),
@@ -41,9 +44,9 @@ def sort(
         distribution=distribution.replace("-", "_"),
         temperature=temperature,
         n=n,
-        loss=loss,
+        loss=loss.replace("-", "_"),
         model=model,
         batch=batch,
     )
-    base = Training(steps, learning_rate, seed=seed, device=device)
+    base = Training(steps, learning_rate, seed=seed, device=device, anneal=anneal)
     compare(task, options.trainings(base, curvature, damping), out)

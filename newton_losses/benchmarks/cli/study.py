@@ -27,9 +27,7 @@ def study(
     damping: Annotated[
         list[str] | None, typer.Option(help="The grid's dampings.", show_default="auto")
     ] = None,
-    seeds: Annotated[
-        int | None, typer.Option(help="Test seeds.", show_default="5; 10 for paper", min=1, max=1000)
-    ] = None,
+    seeds: Annotated[int | None, typer.Option(help="Test seeds.", show_default="10", min=1, max=1000)] = None,
     steps: Annotated[int | None, typer.Option(help="Adam steps.", show_default="the preset's", min=1)] = None,
     data: options.DigitsSource = None,
     maps: Annotated[
@@ -65,7 +63,7 @@ def study(
 
     def announce(name: str, run: Run) -> None:
         if processes.is_main():
-            console.print(f"{name}: {run.test[run.metric]:.1f} {run.metric}", soft_wrap=True)
+            console.print(f"{name}: {run.test[run.metric]:.3g} {run.metric}", soft_wrap=True)
 
     with processes.joined(device):
         outcomes = list(run_study(plan, out, selected, announce))

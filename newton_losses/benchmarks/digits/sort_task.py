@@ -1,6 +1,7 @@
 """The four-digit benchmark: score each of n numbers alone, supervised only by their order."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from newton_algorithms import RankingLoss, RobustRankingLoss
 
 from ..naive import NaiveRankingLoss
 from ..task import Predict
+from .controls import CONTROLS
 from .data import load_digits
 from .models import DIGITS_PER_NUMBER, PublishedScorer, SmallScorer, resized_for
 
@@ -41,12 +43,17 @@ class SortTask:
             temperature = published_temperature(method, distribution, n)
         # Ours first, for its checks, so that a bad option is reported before the data is read.
         RankingLoss(method, temperature=temperature, distribution=distribution)
-        self._loss = _LOSSES[loss](method, temperature=temperature, distribution=distribution)
+        self._loss: Callable[..., Tensor]
+        if loss in CONTROLS:
+            self._loss, description = partial(CONTROLS[loss], temperature=temperature), loss.replace("_", "-")
+        else:
+            self._loss = _LOSSES[loss](method, temperature=temperature, distribution=distribution)
+            relaxation = method if method in ("neural_sort", "soft_sort") else f"{method} ({distribution})"
+            description = f"{relaxation}, {loss}"
         digits = load_digits(data)
         self._splits = {name: (resized_for(model, x), labels) for name, (x, labels) in digits.splits.items()}
         self._n, self._model, self._batch = n, model, batch
-        relaxation = method if method in ("neural_sort", "soft_sort") else f"{method} ({distribution})"
-        self.title = f"Ranking {n} four-digit numbers of {digits.name}: {relaxation}, {loss} loss"
+        self.title = f"Ranking {n} four-digit numbers of {digits.name}: {description} loss"
         self.settings = {
             "name": "sort",
             "data": digits.name,

@@ -6,9 +6,6 @@ from typing import Any
 
 from ..task import Task, Training
 
-# The arm with this label is held against the tuned ones.
-RECOMMENDED = "recommended"
-
 
 @dataclass(frozen=True)
 class Arm:
@@ -17,8 +14,12 @@ class Arm:
     Attributes:
         task: Options that replace the cell's for the task.
         training: Fields that replace the cell's in its `Training`.
-        tuned: A field of `Training` to choose from `candidates`, by validation score on the tuning seed.
+        tuned: A field of `Training` or an option of the task, to choose from `candidates` by validation
+            score on the tuning seed.
         against: The label of the arm that this one is tested against.
+        ours: Whether this is a way that the library recommends, as opposed to a control.
+        most_seeds: A limit for an arm that is slow.
+        length: How many times the cell's steps it trains for.
     """
 
     label: str
@@ -27,6 +28,9 @@ class Arm:
     tuned: str | None = None
     candidates: Sequence[float] = ()
     against: str | None = None
+    ours: bool = False
+    most_seeds: int | None = None
+    length: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Cell:
 
 @dataclass(frozen=True)
 class Study:
+    """With `tune_learning_rates`, every arm also chooses its learning rate on the tuning seed."""
+
     cells: Sequence[Cell]
     seeds: Sequence[int]
     tuning_seed: int = 1000
+    tune_learning_rates: bool = False

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..figures import figure
+from ..figures import figure, use_log_scale
+from ..task import ERROR
 from .runner import Outcome, validation_score
 from .statistics import confidence_radius, curve
 from .tables import by_part
@@ -41,20 +42,22 @@ def _panels(path: Path, title: str, count: int) -> Iterator[list[Any]]:
 
 def _draw_curves(path: Path, part: str, cells: list[list[Outcome]]) -> None:
     labels = list(dict.fromkeys(outcome.arm.label for arms in cells for outcome in arms))
-    data = next(iter(cells[0][0].runs.values())).task["data"]
-    with _panels(path, f"{part} on {data}: validation means with 95% intervals", len(cells)) as panels:
+    with _panels(path, f"{part}: validation means with 95% intervals", len(cells)) as panels:
         for panel, arms in zip(panels, cells, strict=True):
             for outcome in arms:
-                runs, colour = list(outcome.runs.values()), f"C{labels.index(outcome.arm.label)}"
-                steps, values = curve(runs, "step").max(0), curve(runs, runs[0].metric)
+                runs, index = list(outcome.runs.values()), labels.index(outcome.arm.label)
+                colour, dashes = f"C{index % 10}", "--" if index >= 10 else "-"
+                steps, values = curve(runs, "step").max(0) / outcome.arm.length, curve(runs, runs[0].metric)
                 mean, radius = values.mean(0), confidence_radius(values)
-                panel.plot(steps, mean, color=colour, label=outcome.arm.label)
+                panel.plot(steps, mean, dashes, color=colour, label=outcome.arm.label)
                 panel.fill_between(steps, mean - radius, mean + radius, color=colour, alpha=0.1, linewidth=0)
                 panel.set(title=outcome.cell.label, xlabel="step", ylabel=runs[0].metric)
+            if runs[0].metric == ERROR:
+                use_log_scale(panel)
 
 
 def _draw_ablation(path: Path, cells: list[list[Outcome]]) -> None:
-    with _panels(path, "The paper's λ: best validation score on the tuning seed", len(cells)) as panels:
+    with _panels(path, "The paper's λ: validation score on the tuning seed", len(cells)) as panels:
         for panel, arms in zip(panels, cells, strict=True):
             for outcome in filter(_has_ablation, arms):
                 runs = list(outcome.tuning.values())

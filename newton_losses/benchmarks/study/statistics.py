@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from ..task import Run
+from ..task import ERROR, Run
 from .runner import Outcome
 
 
@@ -40,14 +40,14 @@ def confidence_radius(values: np.ndarray) -> np.ndarray:
 
 
 def collapsed(run: Run) -> bool:
-    """Whether the run diverged, or ended below half of its best validation score."""
+    """Whether the run diverged, or ended twice as bad as its best validation score."""
+    if run.diverged:
+        return True
     values = [point[run.metric] for point in run.history]
-    return run.diverged or values[-1] < max(values) / 2
+    return values[-1] > 2 * min(values) if run.metric == ERROR else values[-1] < max(values) / 2
 
 
-def seconds_to_reach(outcome: Outcome, score: float) -> float:
-    """Mean training time until the mean validation score first reaches `score`."""
+def training_seconds(outcome: Outcome) -> float:
+    """The median over the runs: processor time on the CPU, which other jobs disturb less."""
     runs = list(outcome.runs.values())
-    clock = "cpu_seconds" if runs[0].training["device"] == "cpu" else "seconds"
-    reached = np.flatnonzero(curve(runs, runs[0].metric).mean(0) >= score)
-    return curve(runs, clock).mean(0)[reached[0]] if len(reached) else math.inf
+    return np.median(curve(runs, "cpu_seconds" if runs[0].training["device"] == "cpu" else "seconds")[:, -1])

@@ -1,24 +1,27 @@
 """A study's results as Markdown."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
 
-from .grid import RECOMMENDED
-from .runner import Outcome
-from .statistics import collapsed, curve, paired_test, scores, seconds_to_reach
+from ..task import ERROR
+from .runner import Outcome, validation_merit
+from .statistics import collapsed, paired_test, scores, training_seconds
 
 _LEGEND = """\
-Test score at the best validation point: the mean ± standard deviation over seeds. In brackets, the two-sided
-p of a paired t-test against the arm named after "vs", uncorrected for the number of tests. A dagger counts
-the runs that diverged or ended below half of their best validation score."""
+Test scores: the mean ± standard deviation over seeds. In brackets, the two-sided p of a paired t-test against
+the arm named after "vs", uncorrected for the number of tests; "=" means the same score on every seed. A
+dagger counts the runs that diverged or ended twice as bad as their best validation score."""
+_SYMBOLS = {"damping": "λ", "clip": "norm", "temperature": "τ", "learning_rate": "rate"}
+
+Cells = list[list[Outcome]]
 
 
-def by_part(outcomes: Iterable[Outcome]) -> dict[str, list[list[Outcome]]]:
+def by_part(outcomes: Iterable[Outcome]) -> dict[str, Cells]:
     """The arms that have runs, grouped by part and then by cell."""
-    parts: dict[str, list[list[Outcome]]] = {}
+    parts: dict[str, Cells] = {}
     for (part, _), arms in groupby((o for o in outcomes if o.runs), lambda o: (o.cell.part, o.cell.label)):
         parts.setdefault(part, []).append(list(arms))
     return parts
@@ -27,58 +30,69 @@ def by_part(outcomes: Iterable[Outcome]) -> dict[str, list[list[Outcome]]]:
 def markdown(outcomes: Sequence[Outcome], seeds: int) -> str:
     sections = [f"# Study with {seeds} seeds", _LEGEND]
     for part, cells in by_part(outcomes).items():
-        run = next(iter(cells[0][0].runs.values()))
-        sections += [f"## {part}: {run.metric} on {run.task['data']}", _scores_table(cells, seeds)]
-        if rows := [row for arms in cells if (row := _verdict(arms))]:
-            headings = ["", "best control", "margin over it", "margin over paper", "seconds to paper's score"]
-            sections.append(_table(headings, rows))
+        runs = [next(iter(cell[0].runs.values())) for cell in cells]
+        data = " and ".join(dict.fromkeys(run.task["data"] for run in runs))
+        sections += [
+            f"## {part}: {runs[0].metric} on {data}",
+            _table(cells, lambda outcome, cell: _score(outcome, cell, seeds)),
+            *_best_with_best([outcome for cell in cells for outcome in cell]),
+            "The seconds that a run trains for, and the settings that tuning chose:",
+            _table(cells, _settings),
+        ]
     return "\n\n".join(sections) + "\n"
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
-
-
-def _scores_table(cells: list[list[Outcome]], seeds: int) -> str:
+def _table(cells: Cells, entry: Callable[[Outcome, dict[str, Outcome]], str]) -> str:
     arms = {outcome.arm.label: outcome.arm for cell in cells for outcome in cell}
     grid = [["", *(label + (f" (vs {arm.against})" if arm.against else "") for label, arm in arms.items())]]
     for cell in cells:
         found = {outcome.arm.label: outcome for outcome in cell}
-        entries = (_entry(found[label], found, seeds) if label in found else "" for label in arms)
-        grid.append([cell[0].cell.label, *entries])
+        grid.append(
+            [cell[0].cell.label, *(entry(found[label], found) if label in found else "" for label in arms)]
+        )
     if len(arms) > len(cells):  # the longer side runs down the page
         grid = [list(column) for column in zip(*grid, strict=True)]
-    return _table(grid[0], grid[1:])
+    return "\n".join(f"| {' | '.join(row)} |" for row in [grid[0], ["---"] * len(grid[0]), *grid[1:]])
 
 
-def _entry(outcome: Outcome, cell: dict[str, Outcome], seeds: int) -> str:
+def _mean_and_deviation(outcome: Outcome) -> str:
     values = np.array(list(scores(outcome).values()))
-    text = f"{values.mean():.1f}" + (f" ± {values.std(ddof=1):.1f}" if len(values) > 1 else "")
+    is_error = next(iter(outcome.runs.values())).metric == ERROR
+    text = format(values.mean(), ".3g" if is_error else ".1f")
+    return text + (f" ± {values.std(ddof=1):{'.1g' if is_error else '.1f'}}" if len(values) > 1 else "")
+
+
+def _significance(outcome: Outcome, other: Outcome) -> str:
+    if scores(outcome) == scores(other):
+        return " (=)"
+    _, p = paired_test(scores(outcome), scores(other))
+    return "" if math.isnan(p) else f" ({p:.2g})" if p >= 0.001 else " (<0.001)"
+
+
+def _score(outcome: Outcome, cell: dict[str, Outcome], seeds: int) -> str:
+    text = _mean_and_deviation(outcome)
     if outcome.arm.against in cell:
-        _, p = paired_test(scores(outcome), scores(cell[outcome.arm.against]))
-        text += "" if math.isnan(p) else f" ({p:.2g})" if p >= 0.001 else " (<0.001)"
+        text += _significance(outcome, cell[outcome.arm.against])
     if failures := sum(map(collapsed, outcome.runs.values())):
         text += f" †{failures}"
-    if outcome.chosen is not None:
-        text += f", {'λ' if outcome.arm.tuned == 'damping' else 'norm'} {outcome.chosen:g}"
-    return text + (f", {len(values)} of {seeds} seeds" if len(values) < seeds else "")
+    return text + (f", {len(outcome.runs)} seeds" if len(outcome.runs) < seeds else "")
 
 
-def _verdict(arms: list[Outcome]) -> list[str]:
-    """The recommended setting against the tuned arms and the stable loss alone."""
-    ours = next((outcome for outcome in arms if outcome.arm.label == RECOMMENDED), None)
-    controls = sorted(
-        (outcome for outcome in arms if outcome.arm.tuned or outcome.arm.label == "stable"),
-        key=lambda outcome: -np.mean(list(scores(outcome).values())),
-    )
-    paper = next((outcome for outcome in controls if outcome.arm.tuned == "damping"), None)
-    if ours is None or paper is None:
+def _settings(outcome: Outcome, cell: dict[str, Outcome]) -> str:
+    chosen = (f"{_SYMBOLS.get(name, name)} {value:g}" for name, value in outcome.chosen.items())
+    return ", ".join([f"{training_seconds(outcome):.1f} s", *chosen])
+
+
+def _best_with_best(outcomes: list[Outcome]) -> list[str]:
+    """Our best arm in a part against the best of its controls, each picked by validation score."""
+    sides = [[outcome for outcome in outcomes if outcome.arm.ours is side] for side in (True, False)]
+    if not all(sides):
         return []
-    margins = ["{:+.1f} ({:.2g})".format(*paired_test(scores(ours), scores(o))) for o in (controls[0], paper)]
-    runs = list(paper.runs.values())
-    goal = curve(runs, runs[0].metric).mean(0).max()
-    ours_time, paper_time = (
-        f"{seconds_to_reach(o, goal):.1f}".replace("inf", "never") for o in (ours, paper)
+    ours, control = (
+        max(side, key=lambda outcome: np.mean(list(map(validation_merit, outcome.runs.values()))))
+        for side in sides
     )
-    times = f"{ours_time}, against {paper_time} for {paper.arm.label}"
-    return [ours.cell.label, controls[0].arm.label, *margins, times]
+    first, second = (
+        f"{o.cell.label}, {o.arm.label}, scores {_mean_and_deviation(o)}" for o in (ours, control)
+    )
+    return [f"Our best by validation, {first}. The best control, {second}{_significance(ours, control)}."]

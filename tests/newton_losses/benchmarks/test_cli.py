@@ -30,6 +30,25 @@ def test_sort_learns_under_each_curvature(command, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "options", ["", "--problem darcy --dims 2 --size 5", "--problem deblur --noise 0.01"]
+)
+def test_inverse_reports_and_draws(command, tmp_path, options):
+    status, said = command(f"inverse --steps 20 {options}")
+    runs = load_runs(tmp_path / "results.json")
+    assert status == 0
+    assert [(run.label, run.best_step) for run in runs] == [("none", 20), ("hessian", 20)]
+    assert all(f"{run.test['relative error']:.4g}" in said for run in runs)
+    assert (tmp_path / "solutions.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_shows_both_tasks(command, tmp_path):
+    status, said = command("demo --steps 3")
+    assert status == 0
+    assert [len(load_runs(tmp_path / name / "results.json")) for name in ("sort", "inverse")] == [4, 2]
+    assert "our stable loss" in said
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("sort --method quick", "neural_sort"),
@@ -38,6 +57,10 @@ def test_sort_learns_under_each_curvature(command, tmp_path):
         ("sort --device abacus", "not available"),
         ("sort --data no/such/folder", "not a folder"),
         ("sort --loss naive --method bitonic", "power of two"),
+        ("inverse --noise 0.1", "poisson takes no noise"),
+        ("inverse --problem deblur --size 9", "deblur takes no size"),
+        ("inverse --problem deblur --noise nan", "--noise"),
+        ("inverse --dims 2 --size 500", "64 at most"),
         ("study --method quick", "NeuralSort"),
         ("study --method Cauchy --report-only", "holds no run"),
         ("speed wrapper --match nothing", "nothing"),

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import http.server
+import math
 import struct
 import threading
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 
 from newton_algorithms import RankingLoss
 from newton_losses.benchmarks.digits import mnist
+from newton_losses.benchmarks.digits.controls import CONTROLS
 from newton_losses.benchmarks.digits.data import load_digits
 from newton_losses.benchmarks.digits.sort_task import SortTask, at_right_rank
 from newton_losses.benchmarks.naive import NaiveRankingLoss
@@ -112,3 +114,16 @@ def test_each_number_is_scored_alone(model, tmp_path):
 def test_the_naive_loss_is_the_stable_one_where_nothing_rounds(method):
     scores, labels = torch.randn(2, 6, 4) / 10
     torch.testing.assert_close(NaiveRankingLoss(method)(scores, labels), RankingLoss(method)(scores, labels))
+
+
+def test_the_controls_equal_their_formulas():
+    scores, labels = torch.tensor([[0.2, 0.6, -0.2]]), torch.tensor([[5, 9, 7]])
+    pairs = [(2.0, 2), (4.0, 1), (-2.0, 1)]  # the higher item's lead in temperatures, and in ranks
+    expected = {
+        "ranknet": sum(math.log1p(math.exp(-lead)) for lead, _ in pairs) / 9,
+        "pairwise_cauchy": sum(-math.log(0.5 + math.atan(lead) / math.pi) / gap for lead, gap in pairs) / 9,
+        "listmle": (math.log(1 + math.exp(-2) + math.exp(-4)) + math.log(1 + math.exp(2))) / 3,
+    }
+    assert {name: f(scores, labels, temperature=0.2).item() for name, f in CONTROLS.items()} == pytest.approx(
+        expected
+    )

@@ -107,3 +107,8 @@ def test_torchrun_matches_one_process(tmp_path):
         losses.append([point["loss"] for run in runs for point in run.history])
     assert len(losses[1]) == 6
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)  # Adam magnifies rounding at every step
+
+
+def test_an_annealed_rate_falls_to_zero_over_the_second_half():
+    training = Training(100, 0.2, anneal=True)
+    assert [training.learning_rate_at(step) for step in (0, 50, 75, 100)] == pytest.approx([0.2, 0.2, 0.1, 0])

@@ -1,0 +1,1 @@
+"""Inverse problems: learn a solution from the residual of its equation alone."""
