@@ -1,12 +1,13 @@
 """Gradient descent on ½‖W_L ⋯ W₁ − M‖² beyond the edge of stability (Ghosh, Kwon et al., 2025)."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._core.arguments import check_count, check_positive
 
 
 class Orbit(NamedTuple):
@@ -15,14 +16,6 @@ class Orbit(NamedTuple):
     low: float
     high: float
     attracts: bool
-
-
-def _check(depth: int, **positive: float) -> None:
-    if not isinstance(depth, int) or depth < 2:
-        raise ValueError(f"depth must be an integer of at least 2; got {depth!r}")
-    for name, value in positive.items():
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive, finite number; got {value!r}")
 
 
 def deep_linear_spectrum(singular_values: Tensor | Sequence[float], depth: int) -> Tensor:
@@ -42,7 +35,7 @@ def deep_linear_spectrum(singular_values: Tensor | Sequence[float], depth: int) 
         >>> deep_linear_spectrum([10.0, 4.0], depth=2).tolist()
         [[20.0, 14.0], [14.0, 8.0]]
     """
-    _check(depth)
+    check_count("depth", depth, 2)
     sigma = torch.as_tensor(singular_values, dtype=torch.float64)
     if sigma.ndim != 1 or not (sigma.isfinite() & (sigma >= 0)).all():
         raise ValueError(f"singular_values must be a list of finite numbers, none negative; got {sigma}")
@@ -62,7 +55,7 @@ def oscillating_modes(
         >>> oscillating_modes([10.0, 4.0], depth=2, lr=0.11), oscillating_modes([10.0, 4.0], depth=2, lr=0.15)
         ([(0, 0)], [(0, 0), (0, 1)])
     """
-    _check(depth, lr=lr)
+    check_positive("lr", float(lr))
     unstable = deep_linear_spectrum(singular_values, depth) > 2 / lr
     return [(i, j) for i, j in unstable.triu().nonzero().tolist()]
 
@@ -80,7 +73,9 @@ def two_step_orbit(singular_value: float, depth: int, lr: float) -> Orbit:
     """
     from scipy.optimize import brentq  # a third of a second to import, and needed only here
 
-    _check(depth, singular_value=singular_value, lr=lr)
+    check_count("depth", depth, 2)
+    check_positive("singular_value", float(singular_value))
+    check_positive("lr", float(lr))
     minimum = float(singular_value) ** (1 / depth)
     rate = float(lr) * minimum ** (2 * depth - 2)  # in units of the minimum, σ is 1 and this is the step
 

@@ -1,17 +1,19 @@
-"""How evenly a semidefinite matrix spreads its eigenvalues."""
+"""How nearly equal a semidefinite matrix's eigenvalues are."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.autograd import Function
 from ..linalg._decompose import decompose
-from ..linalg._operator import Function
 from ..linalg._symmetric import resolution, slack, square, symmetric_part
 
 
 class _LogFlatness(Function):
     """log det A / n − log(tr A / n). Its gradient needs no eigenvectors, so ties cannot disturb it."""
+
+    saves = ("A", "output")
 
     @staticmethod
     def forward(A: Tensor, slack: float) -> Tensor:
@@ -21,10 +23,6 @@ class _LogFlatness(Function):
         logs = torch.where(excess < -0.5, (values / mean).log(), excess.log1p())
         # The excesses sum to zero. Subtracting them leaves terms of one sign, so nothing cancels.
         return (logs - excess).masked_fill_(values <= resolution(values), -torch.inf).mean(-1)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:

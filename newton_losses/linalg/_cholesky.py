@@ -1,33 +1,29 @@
 """Solves with positive definite matrices, by Cholesky's method."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._operator import Function
-from ._symmetric import promoted, slack, square, symmetric_part, symmetrised, without_autocast
+from .._core.arguments import check_nonnegative, promote
+from .._core.autograd import Function
+from ._symmetric import slack, square, symmetric_part, symmetrised, with_ridge, without_autocast
 
 
 def damped_cholesky(A: Tensor, damping: float) -> tuple[Tensor, Tensor]:
     """The factor of A + damping·I, and where that is not positive definite."""
-    if damping:
-        A = A.add(torch.eye(A.shape[-1], dtype=A.dtype, device=A.device), alpha=damping)
-    return torch.linalg.cholesky_ex(A.mT)  # LAPACK reads by columns
+    return torch.linalg.cholesky_ex(with_ridge(A, damping).mT)  # LAPACK reads by columns
 
 
 class _Solve(Function):
     """A⁻¹B from the factor. Its derivatives are solves too, so the factorisation is never differentiated."""
 
+    saves = ("A", "factor", "output")
+
     @staticmethod
     def forward(A: Tensor, B: Tensor, factor: Tensor) -> Tensor:
         halfway = torch.linalg.solve_triangular(factor, B, upper=False)
         return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], inputs[2], output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -55,9 +51,8 @@ def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
         >>> solve_spd(torch.tensor([[1.0, 0.0], [0.0, 3.0]]), torch.tensor([2.0, 2.0]), damping=1.0)
         tensor([1.0000, 0.5000])
     """
-    if not 0 <= damping < math.inf:
-        raise ValueError(f"damping must be finite and non-negative; got {damping!r}")
-    (A, dtype), (b, b_dtype) = square(A), promoted(b, "b")
+    check_nonnegative("damping", damping)
+    (A, dtype), (b, b_dtype) = square(A), promote("b", b)
     is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
     columns = b.unsqueeze(-1) if is_vector else b
     if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._operator import operator
+from .._core.operators import define_operator
 from ._symmetric import indefinite_error, resolution, singular_error, symmetric_part, symmetrised, underflow
 
 _LARGEST_IN_LANES = 256
@@ -12,10 +12,9 @@ _LARGEST_IN_LANES = 256
 def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     count, n, _ = batch.shape
     if batch.is_cpu and count >= 4 and n <= min(20 * count, _LARGEST_IN_LANES):
-        from ._lanes import solve  # importing this package must not load Numba
+        from ._simd_eigh import solve  # importing this package must not load Numba
 
-        found = solve(batch.detach().contiguous().numpy(), vectors, torch.get_num_threads())
-        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+        return solve(batch, vectors)
     if not vectors:
         return torch.linalg.eigvalsh(batch), batch.new_empty(count, n, 0)
     values, columns = torch.linalg.eigh(batch.mT)  # LAPACK reads and writes by columns
@@ -26,8 +25,7 @@ def _shapes(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tenso
     return A.new_empty(A.shape[:-1]), A.new_empty(A.shape if vectors else (*A.shape[:-1], 0))
 
 
-@operator(shapes=_shapes)
-def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
+def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues, and eigenvectors as rows (of length zero unless `vectors`).
 
     `require` is what `A` must be, up to `slack`: "symmetric", "semidefinite" or "definite".
@@ -41,6 +39,9 @@ def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Ten
     if require == "definite" and (values[..., :1] <= resolution(values)).any():
         raise singular_error(A.dtype)
     return values, rows
+
+
+decompose = define_operator("decompose", _decompose, _shapes, batched=1)
 
 
 def assemble(values: Tensor, vectors: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.arguments import check_choice
+from .._core.autograd import Function
 from ._decompose import assemble, decompose, reciprocal_above, weigh_in_basis
-from ._operator import Function
 from ._symmetric import resolution, slack, square, symmetric_part, without_autocast
 
 
@@ -58,22 +59,14 @@ BACKWARDS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def check_backward(backward: str) -> None:
-    if backward not in tuple(BACKWARDS):
-        raise ValueError(f"backward must be one of {', '.join(map(repr, BACKWARDS))}; got {backward!r}")
-
-
 class Eigh(Function):
+    saves = ("output",)
+    materialize_grads = False
+
     @staticmethod
     def forward(A: Tensor, slack: float, require: str, backward: str) -> tuple[Tensor, Tensor]:
         values, rows = decompose(A, slack, require, True)
         return values, rows.mT.contiguous()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.rule = inputs[-1]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -82,7 +75,7 @@ class Eigh(Function):
             inner = None if grads[0] is None else grads[0].diag_embed()
             if grads[1] is not None:
                 # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
-                rotation = symmetric_part(BACKWARDS[ctx.rule](values) * (vectors.mT @ grads[1]))
+                rotation = symmetric_part(BACKWARDS[ctx.options](values) * (vectors.mT @ grads[1]))
                 inner = rotation if inner is None else inner + rotation
             return None if inner is None else symmetric_part(vectors @ inner @ vectors.mT), None, None, None
 
@@ -96,9 +89,10 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
     Args:
         A: Symmetric matrices, (..., n, n).
         backward: The choice of F. `"exact"` is 1/(λⱼ − λᵢ), and zero within a tie, which is right for any
-            loss on whole eigenspaces. `"power_iteration"` (19 iterations) and `"taylor"` (degree 100) cut
-            that term's geometric series short; they are bounded but biased, and need a semidefinite `A`.
-            `"pade"` is the exact term, with gaps below the eigenvalues' rounding error raised to it.
+            loss on whole eigenspaces. `"power_iteration"` (19 iterations; Wang et al., 2019) and `"taylor"`
+            (degree 100; Song et al., 2021) cut that term's geometric series short; they are bounded but
+            biased, and need a semidefinite `A`. `"pade"` (also Song et al.) is the exact term, with gaps
+            below the eigenvalues' rounding error raised to it.
 
     Returns:
         Ascending eigenvalues (..., n), and the eigenvectors in the columns of (..., n, n).
@@ -112,7 +106,7 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
         >>> A.grad[2].tolist()
         [0.5, 0.5, 0.0]
     """
-    check_backward(backward)
+    check_choice("backward", backward, BACKWARDS)
     A, dtype = square(A)
     require = "semidefinite" if backward in ("power_iteration", "taylor") else "symmetric"
     values, vectors = Eigh.apply(A, slack(dtype), require, backward)
@@ -122,13 +116,11 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
 class _Projector(Function):
     """Differentiates only across the cut, so close eigenvalues on one side of it cost no accuracy."""
 
+    saves = ("values", "vectors", "kept")
+
     @staticmethod
     def forward(A: Tensor, values: Tensor, vectors: Tensor, kept: Tensor) -> Tensor:
         return assemble(kept, vectors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,7 +130,7 @@ class _Projector(Function):
 
 
 def top_projector(A: Tensor, rank: int | float, backward: str) -> Tensor:
-    """The projector on the top `rank` eigenvectors, or on the fewest that hold that share of the trace."""
+    """The projector on the top `rank` eigenvectors, or on the fewest that hold that fraction of the trace."""
     values, vectors = eigh(A, backward=backward)
     if isinstance(rank, float):
         left_out = values.detach().cumsum(-1)

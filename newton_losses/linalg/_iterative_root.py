@@ -10,9 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._core.autograd import Function
+from .._core.operators import define_operator
 from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
 from ._decompose import decompose
-from ._operator import Function, operator
 from ._spectral_root import root_gradient, scalar_roots
 from ._symmetric import (
     indefinite_error,
@@ -112,63 +113,53 @@ def _iterate(
     return (grad * (nonzero * scale ** (power - 1))).reshape(shape)
 
 
-_iterate_operator = operator(shapes=lambda A, *_: A.new_empty(A.shape))(_iterate)
+_iterate_operator = define_operator("iterate", _iterate, batched=2)
 
 
-class _ConvergedRoot(Function):
-    @staticmethod
-    def forward(
-        A: Tensor, slack: float, require: str, inverse: bool, method: str, tolerance: float
-    ) -> Tensor:
-        return _iterate_operator(A, None, slack, require, inverse, method, None, tolerance)
+class _IteratedRoot(Function):
+    """`_iterate`, whose arguments after the two tensors are `options`."""
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        A, ctx.slack, _, ctx.inverse = inputs[:4]
-        ctx.save_for_backward(A, output)
+    saves: tuple[str, ...] = ("A", "G")
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        A, R = ctx.saved_tensors
-        values, rows = decompose(A.detach(), ctx.slack, "symmetric", True)
-        grad = root_gradient(grads[0], ctx.inverse, R, scalar_roots(values, ctx.inverse), rows)
-        return grad, None, None, None, None, None
-
-
-class _TruncatedRoot(Function):
     @staticmethod
     def forward(A: Tensor, G: Tensor | None, options: tuple[Any, ...]) -> Tensor:
         with without_autocast(A):
             return _iterate_operator(A, G, *options)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.options = inputs[2]
-        ctx.save_for_backward(*inputs[:2])
-
-    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         A, G = ctx.saved_tensors
         if G is None:
-            return _TruncatedRoot.apply(A, grads[0], ctx.options), None, None
+            return _IteratedRoot.apply(A, grads[0], ctx.options), None, None
         with without_autocast(A):  # higher derivatives unroll the iteration
             pull_back = torch.func.vjp(lambda A, G: _iterate(symmetric_part(A), G, *ctx.options), A, G)[1]
             return *pull_back(grads[0]), None
 
 
-@operator(shapes=lambda A, *_: A.new_empty(A.shape))
-def _checked_ridge(A: Tensor, slack: float, require: str) -> Tensor:
+class _ConvergedRoot(_IteratedRoot):
+    saves = ("A", "output")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (A, R), (slack, _, inverse, *_) = ctx.saved_tensors, ctx.options
+        values, rows = decompose(A.detach(), slack, "symmetric", True)
+        return root_gradient(grads[0], inverse, R, scalar_roots(values, inverse), rows), None, None
+
+
+def _find_ridge(A: Tensor, slack: float, require: str) -> Tensor:
     unit, _, nonzero = _by_trace(symmetrised(A, slack))
     return _lift(unit, nonzero, slack, require)[0].view(A.shape)
+
+
+_checked_ridge = define_operator("checked_ridge", _find_ridge, batched=1)
 
 
 def iterative_root(
     A: Tensor, slack: float, require: str, inverse: bool, method: str, steps: int | None, tolerance: float
 ) -> Tensor:
-    if steps is None:
-        return _ConvergedRoot.apply(A, slack, require, inverse, method, tolerance)
-    if method == "halley" or steps > _MOST_UNROLLED_STEPS:
-        return _TruncatedRoot.apply(A, None, (slack, require, inverse, method, steps, tolerance))
+    if steps is None or method == "halley" or steps > _MOST_UNROLLED_STEPS:
+        function = _ConvergedRoot if steps is None else _IteratedRoot
+        return function.apply(A, None, (slack, require, inverse, method, steps, tolerance))
     # A few Newton-Schulz steps are cheaper to store than to repeat.
     unit, trace, nonzero = _by_trace(symmetric_part(A))
     start = unit + _checked_ridge(A.detach(), slack, require).view(unit.shape)

@@ -1,30 +1,27 @@
 """The square root and inverse square root of symmetric semidefinite matrices."""
 
-import math
-
-import torch
 from torch import Tensor
 
+from .._core.arguments import check_choice, check_count, check_nonnegative
 from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
-from ._eigh import Eigh, check_backward
+from ._eigh import BACKWARDS, Eigh
 from ._iterative_root import iterative_root
 from ._spectral_root import SpectralRoot, scalar_roots
-from ._symmetric import slack, square, without_autocast
+from ._symmetric import slack, square, with_ridge, without_autocast
 
 METHODS = ("eigh", *PUBLISHED_WEIGHTS)
 
 
 def check_root_options(method: str, steps: int | None, backward: str, tolerance: float | None = None) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}; got {method!r}")
-    check_backward(backward)
+    check_choice("method", method, METHODS)
+    check_choice("backward", backward, BACKWARDS)
     if method == "eigh" and (steps is not None or tolerance is not None):
         raise ValueError("steps and tolerance apply to the methods 'halley' and 'newton_schulz', not 'eigh'")
     if method != "eigh" and backward != "exact":
         raise ValueError(f"backward={backward!r} applies to the method 'eigh', not {method!r}")
-    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
-        raise ValueError(f"steps must be a positive integer or None; got {steps!r}")
+    if steps is not None:
+        check_count("steps", steps)
     if tolerance is not None and (steps is not None or not 0 < tolerance < 1):
         raise ValueError(f"tolerance must lie between 0 and 1, and excludes steps; got {tolerance!r}")
 
@@ -39,11 +36,9 @@ def _root(
     backward: str,
 ) -> Tensor:
     check_root_options(method, steps, backward, tolerance)
-    if not 0 <= ridge < math.inf:
-        raise ValueError(f"ridge must be finite and at least 0; got {ridge!r}")
+    check_nonnegative("ridge", ridge)
     A, dtype = square(A)
-    if ridge:
-        A = A.add(torch.eye(A.shape[-1], dtype=A.dtype, device=A.device), alpha=ridge)
+    A = with_ridge(A, ridge)
     require = "definite" if inverse and not ridge else "semidefinite"
     with without_autocast(A):
         if method != "eigh":
@@ -73,8 +68,9 @@ def sqrtm(
 
     Args:
         A: Symmetric positive semidefinite matrices, (..., n, n). Half precision computes in float32.
-        method: `"eigh"`, `"halley"` or `"newton_schulz"`. Up to 8 Newton-Schulz steps are left to
-            autograd. Otherwise memory does not grow with the steps, and the backward pass may decompose `A`.
+        method: `"eigh"`, `"halley"` (Gu et al., 2025; weights by Nakatsukasa et al., 2010) or
+            `"newton_schulz"`. Up to 8 Newton-Schulz steps are left to autograd. Otherwise memory does not
+            grow with the steps, and the backward pass may decompose `A`.
         steps: Run this many unweighted steps from A / tr A, as published, converged or not. The gradient is
             that of the truncated iteration. By default, weighted steps run until `tolerance` is met.
         tolerance: The relative error allowed in each eigenvalue's root; by default, the dtype's precision.

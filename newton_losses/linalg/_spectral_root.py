@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.autograd import Function
 from ._decompose import assemble, decompose, weigh_in_basis
-from ._operator import Function
 from ._symmetric import resolution, without_autocast
 
 
@@ -27,17 +27,15 @@ def _pair_weights(roots: Tensor) -> Tensor:
 class _Lyapunov(Function):
     """The symmetric X with RX + XR = sym(G), where R has the given eigenvalues and eigenvectors."""
 
+    saves = ("R", "roots", "vectors", "output")
+
     @staticmethod
     def forward(R: Tensor, G: Tensor, roots: Tensor, vectors: Tensor) -> Tensor:
         return weigh_in_basis(vectors, _pair_weights(roots), G)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output, *inputs[2:])
-
-    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        R, X, roots, vectors = ctx.saved_tensors
+        R, roots, vectors, X = ctx.saved_tensors
         with without_autocast(R):
             H = _Lyapunov.apply(R, grads[0], roots, vectors)
             return -(H @ X + X @ H), H, None, None
@@ -46,6 +44,9 @@ class _Lyapunov(Function):
 class SpectralRoot(Function):
     """Returns the root, then its eigenvalues and eigenvectors, which only the backward pass needs."""
 
+    saves = ("output",)
+    materialize_grads = False
+
     @staticmethod
     def forward(A: Tensor, slack: float, require: str, inverse: bool) -> tuple[Tensor, Tensor, Tensor]:
         values, rows = decompose(A, slack, require, True)
@@ -53,17 +54,11 @@ class SpectralRoot(Function):
         return assemble(roots, rows.mT), roots, rows
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.inverse = inputs[-1]
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*output)
-
-    @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if grads[0] is None:
             return None, None, None, None
-        return root_gradient(grads[0], ctx.inverse, *ctx.saved_tensors), None, None, None
+        R, roots, rows = ctx.saved_tensors
+        return root_gradient(grads[0], ctx.options, R, roots.detach(), rows.detach()), None, None, None
 
 
 def root_gradient(G: Tensor, inverse: bool, R: Tensor, roots: Tensor, rows: Tensor) -> Tensor:

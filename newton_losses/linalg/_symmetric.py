@@ -7,18 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def promoted(x: Tensor, name: str = "A") -> tuple[Tensor, torch.dtype]:
-    """Return `x` in float32 or float64, and the dtype that results should have."""
-    if not isinstance(x, Tensor) or x.is_complex():
-        raise TypeError(f"{name} must be a real torch.Tensor; got {getattr(x, 'dtype', type(x).__name__)}")
-    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
-    return x.to(torch.promote_types(dtype, torch.float32)), dtype
+from .._core.arguments import promote
 
 
 def square(A: Tensor) -> tuple[Tensor, torch.dtype]:
-    """`promoted`, for a batch of square matrices."""
-    A, dtype = promoted(A)
+    """`promote`, for a batch of square matrices."""
+    A, dtype = promote("A", A)
     if A.ndim < 2 or A.shape[-1] != A.shape[-2] or A.shape[-1] == 0:
         raise ValueError(f"A must be square, of shape (..., n, n) with n ≥ 1; got {tuple(A.shape)}")
     return A, dtype
@@ -45,6 +39,10 @@ def resolution(values: Tensor) -> Tensor:
     """The size, shaped (..., 1), below which a computed eigenvalue or a gap between two is rounding error."""
     factor = (3 + math.sqrt(values.shape[-1]) / 2) * torch.finfo(values.dtype).eps
     return (factor * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
+
+
+def with_ridge(A: Tensor, ridge: float) -> Tensor:
+    return A.add(torch.eye(A.shape[-1], dtype=A.dtype, device=A.device), alpha=ridge) if ridge else A
 
 
 def symmetric_part(A: Tensor) -> Tensor:

@@ -5,24 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..linalg._operator import Function
+from .._core.autograd import Function
 from ..linalg._symmetric import without_autocast
 
 
 class Moments(Function):
     """Maps X, of shape (batch, d, n), to its row means (batch, d, 1) and XXᵀ/n."""
 
+    saves = ("X",)
+
     @staticmethod
     def forward(X: Tensor) -> tuple[Tensor, Tensor]:
         return X.mean(-1, keepdim=True), (X @ X.mT).div_(X.shape[-1])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         (X,) = ctx.saved_tensors
-        share = 1 / X.shape[-1]
+        scale = 1 / X.shape[-1]
         with without_autocast(X):
-            return torch.baddbmm(grads[0], grads[1] + grads[1].mT, X, beta=share, alpha=share)
+            return torch.baddbmm(grads[0], grads[1] + grads[1].mT, X, beta=scale, alpha=scale)

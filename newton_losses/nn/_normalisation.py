@@ -1,4 +1,4 @@
-"""What whitening and PCA denoising share: centring, running statistics, and one linear map of channels."""
+"""What whitening and PCA denoising have in common: centring, running statistics, and one linear map."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..linalg._symmetric import promoted, without_autocast
+from .._core.arguments import check_count, check_positive, promote
+from ..linalg._symmetric import without_autocast
 from ._moments import Moments
 
 
@@ -18,12 +19,10 @@ class LinearNormalisation(nn.Module):
 
     def __init__(self, channels: int, group_size: int, eps: float, momentum: float, affine: bool) -> None:
         super().__init__()
-        if not isinstance(channels, int) or channels < 1:
-            raise ValueError(f"channels must be a positive integer; got {channels!r}")
+        check_count("channels", channels)
         if not isinstance(group_size, int) or group_size < 1 or channels % group_size:
             raise ValueError(f"group_size must divide the {channels} channels; got {group_size!r}")
-        if not 0 < eps < math.inf:
-            raise ValueError(f"eps must be a positive, finite number; got {eps!r}")
+        check_positive("eps", eps)
         if momentum is None or not 0 <= momentum <= 1:
             raise ValueError(f"momentum must lie between 0 and 1; got {momentum!r}")
         self.channels, self.group_size, self.eps, self.momentum = channels, group_size, eps, momentum
@@ -42,7 +41,7 @@ class LinearNormalisation(nn.Module):
         running.lerp_(batch.detach().reshape(running.shape).to(running.dtype), self.momentum)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, dtype = promoted(x, "the input")
+        x, dtype = promote("the input", x)
         if x.ndim < 2 or x.shape[1] != self.channels:
             raise ValueError(f"the input must have shape (N, {self.channels}, ...); got {tuple(x.shape)}")
         if x.numel() == 0:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..linalg._eigh import check_backward, top_projector
+from .._core.arguments import check_choice
+from ..linalg._eigh import BACKWARDS, top_projector
 from ._normalisation import LinearNormalisation
 
 
@@ -15,7 +16,7 @@ class PCADenoising(LinearNormalisation):
 
     Args:
         channels: C.
-        rank: How many components to keep; or, as a float below 1, the share of the variance to keep.
+        rank: How many components to keep; or, as a float below 1, the fraction of the variance to keep.
         backward: The gradient of the eigenvectors; see `eigh`.
         eps: Added to the variances.
         momentum: The newest batch's weight in the running averages.
@@ -42,8 +43,8 @@ class PCADenoising(LinearNormalisation):
     ) -> None:
         super().__init__(channels, channels, eps, momentum, affine)
         if not (0 < rank < 1 if isinstance(rank, float) else 1 <= rank <= channels):
-            raise ValueError(f"rank must be an integer from 1 to {channels} or a share below 1; got {rank!r}")
-        check_backward(backward)
+            raise ValueError(f"rank must be an integer from 1 to {channels} or a float below 1; got {rank!r}")
+        check_choice("backward", backward, BACKWARDS)
         self.rank, self.backward = rank, backward
         self.register_buffer("running_var", torch.ones(channels))
         self.register_buffer("running_projector", torch.eye(channels))

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._core.arguments import check_choice, promote
 from ..linalg import inv_sqrtm, sqrtm
 from ..linalg._roots import METHODS, check_root_options
-from ..linalg._symmetric import promoted, without_autocast
+from ..linalg._symmetric import without_autocast
 from ._moments import Moments
 
 _MOST_DROPPED = 0.5  # survivors are scaled up, and a higher rate overflows half-precision gradients
@@ -21,8 +22,8 @@ class CovariancePooling(nn.Module):
 
     Args:
         method: `"eigh"` (MPN-COV), `"halley"` (Halley-SVD with `steps=8`) or `"newton_schulz"` (iSQRT-COV
-            with `steps=5`); see `sqrtm`. `"dropcov"` takes no root, and drops channels adaptively in
-            training. It returns float32 for float16 input, whose covariances can overflow.
+            with `steps=5`); see `sqrtm`. `"dropcov"` (Wang et al., 2022) takes no root, and drops channels
+            adaptively in training. It returns float32 for float16 input, whose covariances can overflow.
         steps: See `sqrtm`.
         backward: See `sqrtm`.
 
@@ -34,8 +35,7 @@ class CovariancePooling(nn.Module):
 
     def __init__(self, method: str = "eigh", *, steps: int | None = None, backward: str = "exact") -> None:
         super().__init__()
-        if method not in (methods := (*METHODS, "dropcov")):
-            raise ValueError(f"method must be one of {', '.join(map(repr, methods))}; got {method!r}")
+        check_choice("method", method, (*METHODS, "dropcov"))
         if method != "dropcov":
             check_root_options(method, steps, backward)
         elif steps is not None or backward != "exact":
@@ -44,7 +44,7 @@ class CovariancePooling(nn.Module):
         self.attention = nn.Parameter(torch.empty(3).uniform_(-0.5, 0.5)) if method == "dropcov" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x, dtype = promoted(x, "the input")
+        x, dtype = promote("the input", x)
         if x.ndim < 3 or 0 in x.shape[1:]:
             raise ValueError(f"the input must have shape (N, C, positions...); got {tuple(x.shape)}")
         x = x.flatten(2)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from newton_losses._core.autograd import Function
+
 from . import _definition
 from ._dispatch import evaluate, plan, relaxed_operator
 
@@ -22,19 +24,10 @@ def differentiable_path(costs: Tensor, settings: Settings) -> Tensor:
     return (_Path if torch.compiler.is_compiling() else _ForwardModePath).apply(costs, settings)
 
 
-class _Derivative(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        *tensors, ctx.settings = inputs
-        ctx.save_for_backward(*tensors)
-        if not torch.compiler.is_compiling():
-            ctx.save_for_forward(*tensors)
-
-
-class _Path(_Derivative):
+class _Path(Function):
     """c ↦ Y."""
+
+    saves = ("costs",)
 
     @staticmethod
     def forward(costs: Tensor, settings: Settings) -> Tensor:
@@ -43,7 +36,7 @@ class _Path(_Derivative):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         gradient: Any = _Gradient.forward if torch.compiler.is_compiling() else _Gradient.apply
-        return gradient(*ctx.saved_tensors, cotangent, ctx.settings), None
+        return gradient(*ctx.saved_tensors, cotangent, ctx.options), None
 
 
 class _ForwardModePath(_Path):
@@ -52,11 +45,13 @@ class _ForwardModePath(_Path):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         (costs,) = ctx.saved_tensors
-        return _Slopes.apply(costs, torch.zeros_like(costs), tangent, ctx.settings)[0]
+        return _Slopes.apply(costs, torch.zeros_like(costs), tangent, ctx.options)[0]
 
 
-class _Gradient(_Derivative):
+class _Gradient(Function):
     """(c, g) ↦ Jᵀg."""
+
+    saves = ("costs", "cotangent")
 
     @staticmethod
     def forward(costs: Tensor, cotangent: Tensor, settings: Settings) -> Tensor:
@@ -64,18 +59,21 @@ class _Gradient(_Derivative):
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor, None]:
-        path_slope, curvature = _Slopes.apply(*ctx.saved_tensors, tangent, ctx.settings)
+        path_slope, curvature = _Slopes.apply(*ctx.saved_tensors, tangent, ctx.options)
         return curvature, path_slope, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, cotangent_slope: Tensor, _: None) -> Tensor:
         costs, cotangent = ctx.saved_tensors
-        curvature = _Slopes.apply(costs, cotangent, tangent, ctx.settings)[1]
-        return curvature + _Gradient.apply(costs, cotangent_slope, ctx.settings)
+        curvature = _Slopes.apply(costs, cotangent, tangent, ctx.options)[1]
+        return curvature + _Gradient.apply(costs, cotangent_slope, ctx.options)
 
 
-class _Slopes(_Derivative):
+class _Slopes(Function):
     """(c, g, v) ↦ Jv and ∇²⟨g, Y⟩ v. Higher derivatives come from the definition."""
+
+    saves = ("costs", "cotangent", "tangent")
+    materialize_grads = False
 
     @staticmethod
     def forward(
@@ -84,17 +82,12 @@ class _Slopes(_Derivative):
         return relaxed_operator(costs, cotangent, tangent, *settings.operands)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _Derivative.setup_context(ctx, inputs, output)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
     def backward(ctx: Any, d_slope: Tensor | None, d_curvature: Tensor | None) -> tuple[Tensor | None, ...]:
         costs, _, tangent = ctx.saved_tensors
         if d_slope is None:
             d_slope = torch.zeros_like(costs)
         if d_curvature is None:  # reverse mode over forward mode, which is still of second order
-            curvature = _Slopes.apply(costs, d_slope, tangent, ctx.settings)[1]
-            return curvature, None, _Gradient.apply(costs, d_slope, ctx.settings), None
-        slopes = partial(evaluate, _definition.derivatives, plan(costs, *ctx.settings.operands))
+            curvature = _Slopes.apply(costs, d_slope, tangent, ctx.options)[1]
+            return curvature, None, _Gradient.apply(costs, d_slope, ctx.options), None
+        slopes = partial(evaluate, _definition.derivatives, plan(costs, *ctx.options.operands))
         return *torch.func.vjp(slopes, *ctx.saved_tensors)[1]((d_slope, d_curvature)), None

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import promote
-from ..smoothing._perturbation import admit_costs
+from newton_losses._core.arguments import promote
+
+from ..smoothing._perturbation import NegativeCostError, admit_costs
 from ._graph import Graph
 from ._grid import Grid
 from ._topology import Topology
@@ -46,7 +47,7 @@ def invalid_costs(costs: Tensor) -> ValueError:
     value = costs[tuple(index)].item()
     if math.isnan(value):
         return ValueError(f"costs{index} is NaN; use an infinite cost for a wall")
-    return ValueError(
+    return NegativeCostError(
         f"costs{index} is negative ({value:g}); pass a network's outputs through softplus or abs"
     )
 

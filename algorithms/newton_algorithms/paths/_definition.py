@@ -1,4 +1,4 @@
-"""Relaxed Bellman-Ford in torch: the definition, which runs on every device."""
+"""Relaxed Bellman-Ford (Petersen et al., 2021) in torch: the definition, which runs on every device."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._sweeps import FAR, HALT
 from ._topology import Topology
 
 _vjp: Any = torch.func.vjp  # its annotation leaves out `has_aux`
 
+FAR = 1e37  # the distance of an unreached node and the cost of a wall, since ∞ would give NaN
+HALT = 1e-5  # the While loop ends once it is this unlikely to be running
 _WHILE_STEPS = 1024
 _HALVINGS = 32  # once the source is marked, each step halves R: 17 of them reach HALT
 _STEPS_BETWEEN_CHECKS = 8  # each look at R waits for the device

@@ -1,14 +1,15 @@
 """Checks a batch, settles each problem's number of steps, and hands it to the kernel or the definition."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._operator import define_operator
-from . import _definition, _fused
+from newton_losses._core.operators import define_operator
+
+from .._backends import kernels
+from . import _definition
 from ._costs import batch_shape, invalid_costs, rows_shape, unreachable_target
 from ._definition import Problem
 from ._exact import solve
@@ -61,7 +62,7 @@ def _default_steps(costs: Tensor, topology: Topology) -> np.ndarray:
     Ordinary problems all get the first figure, so the result is smooth in their costs.
     """
     base = max(3 * (topology.fewest_moves + 1), _FEWEST_DEFAULT_STEPS)
-    nodes_on_path = solve(costs, topology)[1] + 1
+    nodes_on_path = np.array(solve(costs, topology)[1]) + 1
     return base << np.ceil(np.log2(1.5 * nodes_on_path / base)).clip(min=0).astype(np.int64)
 
 
@@ -89,23 +90,25 @@ def evaluate(
 
 
 def _run(
-    costs: Tensor, cotangent: Tensor | None, tangent: Tensor | None, *settings: Any
+    costs: Tensor,
+    cotangent: Tensor | None,
+    tangent: Tensor | None,
+    arcs: Tensor | None,
+    numbers: list[int],
+    sharpness: float,
+    steps: int | None,
+    is_while: bool,
 ) -> tuple[Tensor, Tensor]:
     if not costs.numel():
         return _fake(costs)
-    backend = _fused.derivatives if costs.is_cpu else _definition.derivatives
-    return evaluate(backend, plan(costs, *settings), costs, cotangent, tangent)
+    backend = kernels("paths", costs.device.type).get("bellman_ford", _definition.derivatives)
+    return evaluate(
+        backend, plan(costs, arcs, numbers, sharpness, steps, is_while), costs, cotangent, tangent
+    )
 
 
-def _fake(costs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake(costs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return costs.new_empty(costs.shape), costs.new_empty(costs.shape)
 
 
-relaxed_operator = define_operator(
-    "soft_shortest_path",
-    "(Tensor costs, Tensor? cotangent, Tensor? tangent, Tensor? arcs, SymInt[] numbers, float sharpness, "
-    "SymInt? steps, bool is_while) -> (Tensor, Tensor)",
-    _run,
-    _fake,
-    batched=3,
-)
+relaxed_operator = define_operator("soft_shortest_path", _run, _fake, batched=3)

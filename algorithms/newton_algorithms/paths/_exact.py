@@ -1,18 +1,15 @@
 """Exact shortest paths."""
 
-from typing import Any
-
-import numpy as np
-import torch
 from torch import Tensor
 
-from .._dispatch import is_concrete
-from .._operator import define_operator
+from newton_losses._core.operators import define_operator
+from newton_losses._core.torch_private import is_concrete
+
+from .._backends import kernels
 from ._costs import batch_shape, invalid_costs, prepare, rows_shape, unreachable_target
-from ._dijkstra import INVALID, dijkstra
 from ._graph import Graph
 from ._grid import Grid
-from ._topology import Topology, topology_of
+from ._topology import INVALID, Topology, topology_of
 
 
 def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
@@ -47,26 +44,19 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
 shortest_path.problem_dims = Grid.dims  # type: ignore[attr-defined]
 
 
-def solve(costs: Tensor, topology: Topology) -> tuple[np.ndarray, np.ndarray]:
-    """Each problem's path and number of moves, on the host and with the batch axes flattened."""
-    rows = np.ascontiguousarray(costs.numpy(force=True)).reshape(rows_shape(costs, topology))
-    paths, moves = dijkstra(rows, topology)
-    if len(moves) and moves[worst := int(moves.argmin())] < 0:
-        if moves[worst] == INVALID:
+def solve(costs: Tensor, topology: Topology) -> tuple[Tensor, list[int]]:
+    """Each problem's path, on the host, and its number of moves."""
+    paths, counts = kernels("paths", "cpu")["dijkstra"](costs, rows_shape(costs, topology), topology)
+    moves = counts.tolist()
+    if moves and (worst := min(moves)) < 0:
+        if worst == INVALID:
             raise invalid_costs(costs)
-        raise unreachable_target(batch_shape(costs, topology), worst)
+        raise unreachable_target(batch_shape(costs, topology), moves.index(worst))
     return paths, moves
 
 
 def _solve(costs: Tensor, arcs: Tensor | None, numbers: list[int]) -> Tensor:
-    paths, _ = solve(costs, topology_of(costs, arcs, numbers))
-    return torch.from_numpy(paths.reshape(costs.shape)).to(costs.device)
+    return solve(costs, topology_of(costs, arcs, numbers))[0].to(costs.device)
 
 
-def _fake(costs: Tensor, *_: Any) -> Tensor:
-    return costs.new_empty(costs.shape)
-
-
-_operator = define_operator(
-    "shortest_path", "(Tensor costs, Tensor? arcs, SymInt[] numbers) -> Tensor", _solve, _fake, batched=1
-)
+_operator = define_operator("shortest_path", _solve, batched=1)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._dijkstra import UNREACHABLE, dijkstra
-from ._topology import Topology, pack_arcs, unpack_arcs
+from .._backends import kernels
+from ._topology import UNREACHABLE, Topology, pack_arcs, unpack_arcs
 
 
 class Graph:
@@ -67,7 +67,7 @@ class Graph:
         if not directed:
             ends, slots = np.concatenate([ends, ends[:, ::-1]]), np.concatenate([slots, slots])
         self._arcs = torch.from_numpy(pack_arcs(len(self.nodes), ends[:, 0], ends[:, 1], slots))
-        self._aim(source, target)
+        self._set_ends(source, target)
 
     @classmethod
     def from_networkx(
@@ -99,9 +99,9 @@ class Graph:
         return cls(edges, source, target, directed=directed, nodes=nodes, costs=costs)
 
     def between(self, source: Hashable, target: Hashable) -> Self:
-        """The same edges, shared and in the same order, with other ends."""
+        """The same edges, not copied and in the same order, with other ends."""
         other = copy.copy(self)
-        other._aim(source, target)
+        other._set_ends(source, target)
         return other
 
     def route(self, path: Tensor) -> list[Hashable]:
@@ -143,10 +143,11 @@ class Graph:
             raise ValueError(f"unknown node {label!r}; the graph's first nodes are {self.nodes[:5]}")
         return self._numbers[label]
 
-    def _aim(self, source: Hashable, target: Hashable) -> None:
+    def _set_ends(self, source: Hashable, target: Hashable) -> None:
         first, last = self._number(source), self._number(target)
         topology = Topology(*unpack_arcs(self._arcs.numpy(), len(self.nodes)), first, last, 0, False)
-        fewest_moves = int(dijkstra(np.ones((1, len(self.edges)), np.float32), topology)[1][0])
+        ones = torch.ones(1, len(self.edges), dtype=torch.float32, device="cpu")
+        fewest_moves = int(kernels("paths", "cpu")["dijkstra"](ones, ones.shape, topology)[1])
         if fewest_moves == UNREACHABLE:
             raise ValueError(f"the target {target!r} is unreachable from the source {source!r}")
         self.source, self.target = source, target

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from .._arguments import check_choice
+from newton_losses._core.arguments import check_choice
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from .._arguments import check_choice, check_count, check_positive
+from newton_losses._core.arguments import check_choice, check_count, check_positive
+
 from ._autograd import Settings, differentiable_path
 from ._costs import prepare
 from ._graph import Graph

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+# What the exact solver gives in place of a number of moves.
+UNREACHABLE, INVALID = -1, -2
+
 _SIDES = ((-1, 0), (0, -1), (0, 1), (1, 0))
 _CORNERS = ((-1, -1), (-1, 1), (1, -1), (1, 1))
 

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._arguments import REDUCTIONS, check_choice, promote, reduce
-from .._dispatch import fused
+from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
+from newton_losses._core.autograd import fused
+
 from ._hessians import Factors, SampledHessians
 from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
 from ._perturbation import (
@@ -117,15 +118,13 @@ class FenchelYoungLoss(nn.Module):
     def _sample(self, costs: Tensor, true_solution: Tensor) -> _Samples:
         check_target("true_solution", true_solution, costs.shape)
         epsilon = self._noise.draw(costs)
-        solved = solve_samples(self.solver, costs.sub(epsilon, alpha=self._noise.sigma))
+        perturbed = costs.sub(epsilon, alpha=self._noise.sigma)
+        solved = solve_samples(self.solver, perturbed)
         check_solution(solved.outputs.shape[1:], costs.shape)
         batch = costs.shape[: costs.dim() - problem_dims(costs, solved, self.output_dims)]
 
-        # Formed again, since the solver may have written into its input. A finite wall keeps ∞ × 0 away.
-        largest = torch.finfo(costs.dtype).max
-        perturbed = costs.sub(epsilon, alpha=self._noise.sigma).clamp(
-            0 if solved.clamped else -largest, largest
-        )
+        largest = torch.finfo(costs.dtype).max  # a finite wall keeps ∞ × 0 away
+        perturbed = perturbed.clamp(0 if solved.clamped else -largest, largest)
         gaps = true_solution.to(costs.dtype) - solved.outputs.detach()
         losses = by_problem(perturbed * gaps, batch).sum(-1).mean(0).view(batch)
         gradients = gaps * perturbed.sign() if solved.clamped else gaps

@@ -30,9 +30,9 @@ class SampledHessians:
 
     def multiply(self, weights: Tensor, vectors: Tensor) -> Tensor:
         left, right, diagonal = self._factors
-        shares, left, right = weights.repeat(len(left)) / 2, left.flatten(0, 1), right.flatten(0, 1)
-        total = _product(_product(vectors, left.T) * shares, right)
-        total.addmm_(_product(vectors, right.T) * shares, left)
+        halves, left, right = weights.repeat(len(left)) / 2, left.flatten(0, 1), right.flatten(0, 1)
+        total = _product(_product(vectors, left.T) * halves, right)
+        total.addmm_(_product(vectors, right.T) * halves, left)
         return total if diagonal is None else total.addcmul_(vectors, _product(weights[None], diagonal))
 
 

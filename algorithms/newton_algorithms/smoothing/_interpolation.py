@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_positive, promote
-from .._dispatch import fused
+from newton_losses._core.arguments import check_positive, promote
+from newton_losses._core.autograd import Function, fused
+
 from ._noise import Distribution, Noise
 from ._perturbation import Solver, as_output, check_solution, check_solver, solve_samples
 
@@ -102,12 +103,11 @@ def _interpolate(
 ) -> Tensor:
     costs, dtype = promote("costs", costs)
     fixed = costs.detach()
-    # The solver gets copies, since it may write into its input.
-    if noise is None:
+    if noise is None:  # the solver gets a copy, since it may write into its input
         inputs, solutions = fixed[None], as_output(solver(fixed.clone(), *args, **kwargs), fixed)[None]
     else:
         inputs = fixed.sub(noise.draw(fixed), alpha=noise.sigma)
-        solutions = solve_samples(solver, inputs.clone(), args, kwargs).outputs
+        solutions = solve_samples(solver, inputs, args, kwargs).outputs
     check_solution(solutions.shape[1:], costs.shape)
     second, solutions = _Second(solver, args, kwargs, step), solutions.detach()
     return fused(
@@ -117,39 +117,28 @@ def _interpolate(
     ).to(dtype)
 
 
-class _Interpolation(torch.autograd.Function):
-    generate_vmap_rule = True
+class _Interpolation(Function):
+    saves = ("costs", "inputs", "solutions")
 
     @staticmethod
     def forward(costs: Tensor, inputs: Tensor, solutions: Tensor, second: _Second) -> Tensor:
         return solutions.mean(0)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, ctx.second = inputs
-        ctx.save_for_backward(*tensors)
-
-    @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
         costs, inputs, solutions = ctx.saved_tensors
-        gradient = ctx.second.gradient(inputs, solutions, incoming.detach())
+        gradient = ctx.options.gradient(inputs, solutions, incoming.detach())
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             gradient = _Final.apply(gradient, costs, incoming)
         return gradient, None, None, None
 
 
-class _Final(torch.autograd.Function):
+class _Final(Function):
     """Ties a gradient to its inputs in order to refuse, where `once_differentiable` would give zero."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(gradient: Tensor, *_: Tensor) -> Tensor:
         return gradient.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import check_choice, check_count, check_positive
+from newton_losses._core.arguments import check_choice, check_count, check_positive
 
 Distribution = Literal["normal", "gumbel"]
 

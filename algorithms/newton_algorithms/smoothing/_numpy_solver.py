@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import check_count, promote
-from ._perturbation import Solver, admit_costs, check_solver
+from newton_losses._core.arguments import check_count, promote
+
+from ._perturbation import NegativeCostError, Solver, admit_costs, check_solver
 
 
 def numpy_solver(solver: Solver, *, dims: int, nonnegative: bool = False) -> Callable[..., Tensor]:
@@ -20,7 +21,7 @@ def numpy_solver(solver: Solver, *, dims: int, nonnegative: bool = False) -> Cal
             float64. It returns an array, a number, or a tuple of `dims` index arrays, which is read as the
             places of the ones in a 0/1 mask.
         dims: The number of axes of one problem.
-        nonnegative: Whether costs that noise has pushed below zero should reach the solver as zero.
+        nonnegative: Whether to refuse negative costs, and pass those that noise made negative as zero.
 
     Returns:
         A solver for `smoothed`, `FenchelYoungLoss`, `blackbox` and `imle`.
@@ -53,6 +54,8 @@ class _NumpySolver:
     def _solve_each(self, costs: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         batch, shape = costs.shape[: -self.problem_dims], costs.shape[-self.problem_dims :]
         problems = costs.numpy(force=True).astype(np.float64).reshape(math.prod(batch), *shape)
+        if self._nonnegative and (problems < 0).any():
+            raise NegativeCostError(f"the solver takes no negative costs; got {np.nanmin(problems):g}")
         results = [self._solver(problem, *args, **kwargs) for problem in problems]
         if results and not isinstance(results[0], tuple):
             stacked = np.array(results, dtype=np.float64)

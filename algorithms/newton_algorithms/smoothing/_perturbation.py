@@ -3,6 +3,8 @@
 Noise can push a cost below zero, which an assignment solver welcomes and Dijkstra's algorithm cannot take.
 Only the solver knows which it is, and it may be hidden in a user's lambda. So during a perturbed call our
 solvers raise such costs to zero where they would otherwise refuse them, and say which axes are the batch.
+A solver in another thread cannot see that call. If it refuses a cost, it is asked again with the inputs
+marked as `_Perturbed`, which every tensor computed from them inherits.
 
 A solver with a `problem_dims` attribute takes any leading axes, and so gets all samples in one call.
 """
@@ -16,9 +18,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import check_count
+from newton_losses._core.arguments import check_count, check_real
 
 Solver = Callable[..., Any]
+
+
+class NegativeCostError(ValueError):
+    """Raised by a solver that would have read the cost as zero, had it known it to be perturbed."""
+
+
+class _Perturbed(Tensor):
+    pass
 
 
 class _Call(threading.local):
@@ -42,7 +52,7 @@ class Solved(NamedTuple):
 def admit_costs(costs: Tensor, dims: int, *, nonnegative: bool) -> Tensor:
     """Called by a solver whose problems span `dims` trailing axes; returns the costs that it should solve."""
     if _call.shape is None:
-        return costs
+        return costs.as_subclass(Tensor).clamp(min=0) if nonnegative and type(costs) is _Perturbed else costs
     if tuple(costs.shape) == _call.shape:
         _call.dims = dims
     if not nonnegative:
@@ -68,14 +78,18 @@ def solve_samples(
 ) -> Solved:
     """Solve each of `inputs[0]`, `inputs[1]`, ...: in one call if the solver takes any leading axes."""
     at_once = hasattr(solver.func if isinstance(solver, partial) else solver, "problem_dims")
+
+    def solve(inputs: Tensor) -> Tensor:
+        if at_once:
+            return as_output(solver(inputs, *args, **kwargs or {}), inputs)
+        return torch.stack([as_output(solver(x, *args, **kwargs or {}), inputs) for x in inputs])
+
     outer = _call.shape, _call.dims, _call.clamped
     _call.shape, _call.dims, _call.clamped = tuple(inputs.shape if at_once else inputs.shape[1:]), None, False
     try:
-        if at_once:
-            outputs = as_output(solver(inputs, *args, **kwargs or {}), inputs)
-        else:
-            outputs = torch.stack([as_output(solver(x, *args, **kwargs or {}), inputs) for x in inputs])
-        return Solved(outputs, _call.dims, _call.clamped)
+        return Solved(solve(inputs.clone()), _call.dims, _call.clamped)  # it may write into its input
+    except NegativeCostError:
+        return Solved(solve(inputs.clone().as_subclass(_Perturbed)).as_subclass(Tensor), _call.dims, True)
     finally:
         _call.shape, _call.dims, _call.clamped = outer
 
@@ -95,8 +109,7 @@ def check_solution(solution: torch.Size, costs: torch.Size) -> None:
 
 
 def check_target(name: str, target: Tensor, shape: torch.Size) -> None:
-    if not isinstance(target, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor; got {type(target).__name__}")
+    check_real(name, target)
     if target.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(target.shape)}")
 

@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arguments import check_choice, check_count, promote
-from .._dispatch import fused
+from newton_losses._core.arguments import check_choice, check_count, promote
+from newton_losses._core.autograd import fused
+
 from ._hessians import Factors, SampledHessians
 from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
 from ._perturbation import Solver, check_solver, problem_dims, solve_samples
@@ -24,7 +25,7 @@ def smoothed(
     variance_reduction: VarianceReduction = "baseline",
     dims: int | None = None,
 ) -> "Smoothed":
-    """Turn any function into a differentiable estimate of y ↦ E fn(y + σε).
+    """Turn any function into a differentiable estimate of y ↦ E fn(y + σε) (Berthet et al., 2020).
 
     Smooth a solver and apply a loss to the result, or smooth a function that returns each problem's loss.
     Value and derivatives of every order come from one set of samples. With Δ = fn(y + σε) − fn(y) and

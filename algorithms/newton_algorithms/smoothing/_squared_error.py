@@ -4,7 +4,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from .._arguments import REDUCTIONS, check_choice, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
+
 from ._hessians import SampledHessians
 from ._noise import by_problem, project
 from ._perturbation import check_target

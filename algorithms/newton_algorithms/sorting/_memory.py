@@ -6,10 +6,9 @@ import os
 import torch
 from torch import Tensor
 
-from .._dispatch import is_concrete
-from .._lanes.vector import WIDTH
-from ._methods import Method
-from ._wiring import NETWORKS, depth
+from newton_losses._core.torch_private import is_concrete
+
+from ._methods import METHODS, Method, choose_method
 
 _ALWAYS_FITS = 2**16  # entries of the matrices P
 
@@ -21,38 +20,31 @@ def _capacity(device: torch.device) -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else torch.inf
 
 
-def _numbers(name: str, operation: str, batch: int, n: int, fused: bool) -> int:
-    """About how many numbers an operation and its gradient hold at once."""
-    square = operation in ("matrix", "loss", "hessian")
-    if name == "projection":
-        return 8 * batch * n
+def _bytes(method: Method, operation: str, x: Tensor, fused: bool) -> int:
+    """About how much an operation and its gradient hold at once."""
+    batch, n = x.shape
     if not fused:
-        return batch * n * (depth(name, n) * (5 * n if square else 20) if name in NETWORKS else 8 * n)
+        return batch * method.footprint(operation, n) * x.element_size()
     results = 2 * batch * n * n if operation == "matrix" else 0
-    directions = n if operation == "hessian" else 0
-    if name not in NETWORKS:
-        return results + torch.get_num_threads() * WIDTH * n * (12 + directions)
-    workers = min(torch.get_num_threads(), -(-batch // WIDTH))
-    return results + depth(name, n) * n * (8 + workers * WIDTH * (5 + directions))
+    # For each thread, a kernel keeps a few SIMD vectors for each item and layer, and n more for a Hessian.
+    workers, vectors = min(torch.get_num_threads(), -(-batch // 8)), 6 + n * (operation == "hessian")
+    return (results + workers * 8 * vectors * n * method.layers(n)) * x.element_size()
 
 
 def check_memory(method: Method, operation: str, x: Tensor, *, fused: bool) -> None:
-    if x.numel() * x.shape[-1] < _ALWAYS_FITS or not is_concrete(x):
+    if x.numel() * x.shape[1] < _ALWAYS_FITS or not is_concrete(x):
         return
-    n = x.shape[-1]
-    batch = x.numel() // n
-    needed = _numbers(method.name, operation, batch, n, fused) * x.element_size()
-    if needed < (capacity := _capacity(x.device)):
+    needed, capacity = _bytes(method, operation, x, fused), _capacity(x.device)
+    if needed < capacity:
         return
-    fitting = [
-        f"method={name!r}"
-        for name in ("bitonic", "soft_sort")
-        if _numbers(name, operation, batch, n, fused) * x.element_size() < capacity / 2
-    ]
-    matrix_free = "method='projection'"
-    if operation not in ("sort", "spread"):
-        matrix_free += " with soft_sort, soft_rank, soft_topk, SpearmanLoss or NDCGLoss"
+    advice = []
+    for name in METHODS:
+        other = choose_method(name, None, method.distribution)
+        if not other.has_matrix and operation not in ("sort", "expectation"):
+            advice.append(f"method={name!r} with soft_sort, soft_rank, soft_topk, SpearmanLoss or NDCGLoss")
+        elif _bytes(other, operation, x, fused) < capacity / 2:
+            advice.append(f"method={name!r}")
     raise MemoryError(
-        f"{method.name!r} on {batch:,} × {n:,} items needs about {needed / 2**30:,.0f} GiB, "
-        f"but {x.device} has {capacity / 2**30:,.0f} GiB; use {' or '.join([*fitting, matrix_free])}"
+        f"{method.name!r} on {len(x):,} × {x.shape[1]:,} items needs about {needed / 2**30:,.0f} GiB, "
+        f"but {x.device} has {capacity / 2**30:,.0f} GiB; use {' or '.join(advice) or 'fewer lists'}"
     )

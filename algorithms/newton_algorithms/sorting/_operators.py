@@ -2,27 +2,20 @@
 
 from torch import Tensor
 
-from .._arguments import check_count, promote
-from ._lists import Operation, check_mask
-from ._methods import Temperature, choose_method, require_matrix
-from ._weights import AmongTop, Weigh, own_rank
+from newton_losses._core.arguments import check_count, promote
+
+from ._methods import Temperature, require_matrix
+from ._operation import Operation
+from ._padding import check_mask
+from ._rank_weights import AmongTop, own_rank
 
 
-def _along(
-    name: str,
-    x: Tensor,
-    options: tuple[str, Temperature, str],
-    negate: bool,
-    mask: Tensor | None,
-    dim: int,
-    weigh: Weigh | None = None,
-) -> Tensor:
+def _along(operation: Operation, x: Tensor, negate: bool, mask: Tensor | None, dim: int) -> Tensor:
     """Apply an operation to the lists along `dim`, which a result of the input's shape keeps in place."""
-    operation = Operation(name, choose_method(*options), weigh)
     x, dtype = promote("x", x)
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"dim {dim} is out of range for x of shape {tuple(x.shape)}")
-    mask, square, last = check_mask(mask, x), name == "matrix", dim in (-1, x.ndim - 1)
+    mask, square, last = check_mask(mask, x), operation.name == "matrix", dim in (-1, x.ndim - 1)
     if not last:
         x, mask = x.movedim(dim, -1), None if mask is None else mask.movedim(dim, -1)
     shape = (*x.shape, x.shape[-1]) if square else x.shape
@@ -31,7 +24,7 @@ def _along(
     else:
         if x.ndim != 2:
             x, mask = x.reshape(-1, shape[-1]), None if mask is None else mask.reshape(-1, shape[-1])
-        result = operation.apply(-x if negate else x, mask, options[1])
+        result = operation.apply(-x if negate else x, mask)
         result = result if result.shape == shape else result.reshape(shape)
     result = result if last or square else result.movedim(-1, dim)
     return result if result.dtype == dtype else result.to(dtype)
@@ -54,11 +47,12 @@ def soft_permutation(
 
     Args:
         x: Scores of any shape. Integers give the default floating dtype.
-        method: `"odd_even"` or `"bitonic"` (sorting networks), `"neural_sort"` or `"soft_sort"` (a softmax
-            for each rank). The other operators also take `"projection"`, which has no matrix.
+        method: `"odd_even"` or `"bitonic"` (sorting networks; Petersen et al., 2021 and 2022),
+            `"neural_sort"` (Grover et al., 2019) or `"soft_sort"` (Prillo and Eisenschlos, 2020). The other
+            operators also take `"projection"` (Blondel et al., 2020), which has no matrix.
         temperature: The softness τ > 0, in the units of `x`: a number, or a tensor that may be learned. The
             default is 0.1, except for `"projection"`, where it is 2/n (2 in `soft_topk`).
-        distribution: For the networks, the F with which a comparator keeps the share F((b − a)/τ):
+        distribution: For the networks, the F with which a comparator keeps the part F((b − a)/τ):
             `"cauchy"`, `"logistic"`, `"gaussian"`, `"reciprocal"`, `"optimal"` or `"logistic_phi"`.
         descending: Whether the largest score comes first.
         mask: True for real items. They take the first ranks; the other rows and columns are zero.
@@ -74,7 +68,7 @@ def soft_permutation(
         tensor([20., 30., 10.])
     """
     require_matrix(method, "soft_permutation", "soft_sort or soft_rank")
-    return _along("matrix", x, (method, temperature, distribution), descending, mask, dim)
+    return _along(Operation.of("matrix", (method, temperature, distribution)), x, descending, mask, dim)
 
 
 def soft_sort(
@@ -97,7 +91,7 @@ def soft_sort(
         >>> soft_sort(torch.tensor([3.0, 1.0, 2.0]), "neural_sort", temperature=0.01, descending=True)
         tensor([3., 2., 1.])
     """
-    values = _along("sort", x, (method, temperature, distribution), descending, mask, dim)
+    values = _along(Operation.of("sort", (method, temperature, distribution)), x, descending, mask, dim)
     return 0 - values if descending else values
 
 
@@ -122,7 +116,8 @@ def soft_rank(
         >>> soft_rank(torch.tensor([5.0, 0.0, 0.5]), "projection", temperature=1.0)
         tensor([3.0000, 1.2500, 1.7500])
     """
-    return _along("spread", x, (method, temperature, distribution), descending, mask, dim, own_rank)
+    operation = Operation.of("expectation", (method, temperature, distribution), own_rank)
+    return _along(operation, x, descending, mask, dim)
 
 
 def soft_topk(
@@ -148,4 +143,5 @@ def soft_topk(
         tensor([1., 1., 0., 0.])
     """
     check_count("k", k, minimum=0)
-    return _along("spread", x, (method, temperature, distribution), False, mask, dim, AmongTop(k))
+    operation = Operation.of("expectation", (method, temperature, distribution), AmongTop(k))
+    return _along(operation, x, False, mask, dim)

@@ -10,7 +10,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from newton_algorithms import Graph, Grid, shortest_path, soft_shortest_path
-from newton_algorithms.paths import _definition, _dispatch, _fused
+from newton_algorithms.paths import _definition, _dispatch
+from newton_algorithms.paths._numba import KERNELS
 
 LOOPS = ["for", "while"]
 DIRECTED = Graph(
@@ -107,8 +108,8 @@ def test_kernel_equals_definition(seed, problem, is_while, temperature, single):
     expected = _dispatch.evaluate(_definition.derivatives, groups, costs, cotangent, None)
     expected += _dispatch.evaluate(_definition.derivatives, groups, costs, cotangent, tangent)
     inputs = [x.float() if single else x for x in (costs, cotangent, tangent)]
-    fused = _dispatch.evaluate(_fused.derivatives, groups, *inputs[:2], None)
-    fused += _dispatch.evaluate(_fused.derivatives, groups, *inputs)
+    fused = _dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs[:2], None)
+    fused += _dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs)
     for ours, theirs in zip(fused, expected, strict=True):
         tolerance = (1e-4 if single else 1e-11) * (1 + theirs.abs().max().item())
         assert_close(ours.double(), theirs, atol=tolerance, rtol=0)
@@ -156,7 +157,7 @@ def test_compiles_whole_and_maps(graph, shape):
 def test_the_route_of_other_devices(monkeypatch):
     costs = random_costs(2, 3, 3)
     expected = soft_shortest_path(costs, steps=4)
-    monkeypatch.setattr(_fused, "derivatives", _definition.derivatives)
+    monkeypatch.setitem(KERNELS, "bellman_ford", _definition.derivatives)
     assert_close(soft_shortest_path(costs, steps=4), expected)
     assert torch.autograd.gradgradcheck(partial(soft_shortest_path, steps=4), costs, fast_mode=True)
 

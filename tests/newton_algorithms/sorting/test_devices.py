@@ -19,11 +19,10 @@ from newton_algorithms import (
     soft_rank,
     soft_sort,
 )
-from newton_algorithms.sorting._distributions import DISTRIBUTIONS
+from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS
 
-METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort", "projection"]
 LOSSES = [
-    *map(RankingLoss, METHODS[:4]),
+    *map(RankingLoss, (name for name, method in METHODS.items() if method.has_matrix)),
     RankingLoss(distribution="gaussian"),
     RankingLoss(distribution="logistic_phi"),
     TopKLoss(2),
@@ -93,7 +92,7 @@ def test_losses_stay_on_the_device(loss):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_operators_stay_on_the_device_and_map(method):
-    for operator in (soft_sort, soft_rank, soft_permutation)[: 2 if method == "projection" else 3]:
+    for operator in (soft_sort, soft_rank, soft_permutation)[: 3 if METHODS[method].has_matrix else 2]:
         function, x = partial(operator, method=method), arguments()[0]
         assert value_and_gradient(function, arguments(device="meta")[0])[1].is_meta
         assert_close(torch.vmap(function)(x), function(x))
@@ -107,7 +106,7 @@ def test_per_list_gradients_by_vmap(loss):
     )
 
 
-@pytest.mark.parametrize("index", [0, 1, 2, 6, 8, 10, 11])
+@pytest.mark.parametrize("index", [0, 1, 2, -6, -4, -2, -1])
 def test_losses_compile_without_a_graph_break(index):
     torch.compiler.reset()
     loss, inputs = LOSSES[index], arguments(3)
@@ -115,7 +114,7 @@ def test_losses_compile_without_a_graph_break(index):
     assert_close(value_and_gradient(compiled, *inputs), value_and_gradient(loss, *inputs))
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize("method", ["odd_even", "bitonic"])
 @pytest.mark.parametrize("n", [5, 10, 32])
 def test_a_third_of_diffsorts_operations(method, n):
     (x, labels, _), network, truth = arguments(n), DiffSortNet(method, n), torch.rand(3, n, n).double()

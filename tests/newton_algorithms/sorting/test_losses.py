@@ -19,10 +19,10 @@ from newton_algorithms import (
     TopKLoss,
     soft_permutation,
 )
+from newton_algorithms.sorting._methods import METHODS
 from newton_losses import NewtonLoss
 
-MATRIX_METHODS = ["odd_even", "bitonic", "neural_sort", "soft_sort"]
-METHODS = [*MATRIX_METHODS, "projection"]
+MATRIX_METHODS = [name for name, method in METHODS.items() if method.has_matrix]
 GRADED = [partial(RankingLoss, m) for m in MATRIX_METHODS]
 GRADED += [partial(loss, m) for loss in (NDCGLoss, SpearmanLoss) for m in METHODS]
 GRADED += [partial(RobustRankingLoss, "soft_sort")]

@@ -11,12 +11,11 @@ from scipy.optimize import isotonic_regression
 from torch.testing import assert_close
 
 from newton_algorithms import soft_permutation, soft_rank, soft_sort, soft_topk
-from newton_algorithms.sorting._wiring import comparator_table
+from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS, Network
+from newton_algorithms.sorting._methods._wiring import comparator_table
 
-NETWORKS = ["odd_even", "bitonic"]
-MATRIX_METHODS = [*NETWORKS, "neural_sort", "soft_sort"]
-METHODS = [*MATRIX_METHODS, "projection"]
-DISTRIBUTIONS = ["cauchy", "logistic", "gaussian", "reciprocal", "optimal", "logistic_phi"]
+NETWORKS = [name for name, method in METHODS.items() if method is Network]
+MATRIX_METHODS = [name for name, method in METHODS.items() if method.has_matrix]
 OPERATORS = {
     "sort": soft_sort,
     "rank": soft_rank,

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from newton_algorithms import RankingLoss, soft_permutation
+from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS
 
-TAILS = ["cauchy", "logistic", "gaussian", "reciprocal", "optimal", "logistic_phi"]
-OTHERS = ["bitonic", "neural_sort", "soft_sort"]
+OTHERS = [name for name, method in METHODS.items() if method.has_matrix and name != "odd_even"]
 every_relaxation = pytest.mark.parametrize(
-    ("method", "distribution"), [*(("odd_even", tail) for tail in TAILS), *((m, "logistic") for m in OTHERS)]
+    ("method", "distribution"),
+    [*(("odd_even", tail) for tail in DISTRIBUTIONS), *((m, "logistic") for m in OTHERS)],
 )
 randn = partial(torch.randn, dtype=torch.float64)
 

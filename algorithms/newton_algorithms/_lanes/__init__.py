@@ -1,1 +1,0 @@
-"""The SIMD numbers that the kernels of every algorithm compute with."""

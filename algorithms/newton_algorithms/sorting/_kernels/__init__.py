@@ -1,1 +1,0 @@
-"""Fused CPU kernels, each tested against its definition in torch."""

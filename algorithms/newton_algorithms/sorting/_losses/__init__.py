@@ -1,0 +1,1 @@
+"""Each loss on lists, as a formula of a method's results."""

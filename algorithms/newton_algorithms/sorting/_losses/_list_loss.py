@@ -1,0 +1,100 @@
+"""What the losses on lists have in common: their options, their checks, and their shapes."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
+from newton_losses._core.torch_private import is_concrete
+
+from .._methods import Method, Temperature, choose_method
+from .._operation import Operation
+from .._padding import check_mask
+from .._rank_weights import RankWeights
+from ._fusion import Derivatives
+
+_Lists = tuple[Tensor, Tensor, Tensor | None]
+
+
+class ListLoss(nn.Module):
+    """A loss for each list along the last axis. A subclass writes its formula in `_losses`."""
+
+    output_dims = 1
+
+    def __init__(
+        self,
+        method: str,
+        temperature: Temperature = None,
+        distribution: str = "cauchy",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        choose_method(method, temperature, distribution)
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.method, self.distribution, self.reduction = method, distribution, reduction
+        if isinstance(temperature, Tensor) and not isinstance(temperature, nn.Parameter):
+            self.register_buffer("temperature", temperature)
+        else:
+            self.temperature = temperature
+
+    def extra_repr(self) -> str:
+        return f"{self.method!r}, temperature={self.temperature}, distribution={self.distribution!r}"
+
+    def _method(self) -> Method:
+        return choose_method(self.method, self.temperature, self.distribution)
+
+    def _expectation(self, weigh: RankWeights) -> Operation:
+        """Gives each item the mean of the ranks' weights over its soft ranks."""
+        return Operation.of("expectation", (self.method, self.temperature, self.distribution), weigh)
+
+    def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return the labels, shaped like the scores."""
+        if labels.shape != scores.shape:
+            raise ValueError(
+                f"labels have shape {tuple(labels.shape)}, but scores have {tuple(scores.shape)}"
+            )
+        return labels
+
+    def _lists(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> _Lists:
+        """Check the arguments, and give them one batch axis."""
+        if scores.ndim == 0:
+            raise ValueError("scores must have an axis for the list; got a scalar")
+        check_real("labels", labels)
+        labels, mask = self._check(scores, labels), check_mask(mask, scores)
+        if scores.ndim == 2:
+            return scores, labels, mask
+        flat = (math.prod(scores.shape[:-1]), scores.shape[-1])
+        return scores.reshape(flat), labels.reshape(flat), None if mask is None else mask.reshape(flat)
+
+    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        """The losses (B,) of non-empty lists (B, n)."""
+        raise NotImplementedError
+
+    def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        formula: Any = type(self)._losses
+        if hasattr(formula, "evaluate"):  # reducing inside the fused call saves a node of the graph
+            return formula(self, scores, labels, mask, self.reduction)
+        return reduce(self._losses(scores, labels, mask), self.reduction)
+
+    def forward(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Score lists (..., n). A higher label asks for a higher score; `mask` is True for real items."""
+        scores, dtype = promote("scores", scores)
+        lists = self._lists(scores, labels, mask)
+        loss = self._reduced(*lists) if scores.numel() else reduce(scores.sum(-1), self.reduction)
+        loss = loss.reshape(scores.shape[:-1]) if self.reduction == "none" and scores.ndim != 2 else loss
+        return loss if loss.dtype == dtype else loss.to(dtype)
+
+    def derivatives(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Derivatives | None:
+        """Each list's loss and gradient, and a function from weights to the weighted sum of their Hessians.
+
+        `NewtonLoss` calls this. It returns `None` where only autograd can answer. Lists with a NaN or a
+        weight of zero are left out of the sum.
+        """
+        scores, evaluate = promote("scores", scores)[0], getattr(self._losses, "evaluate", None)
+        if evaluate is None or not is_concrete(scores) or not scores.numel():
+            return None
+        found = evaluate(self, *self._lists(scores, labels, mask), 2)
+        if found is None or scores.ndim == 2:
+            return found
+        return found[0].view(scores.shape[:-1]), found[1].view(scores.shape), found[2]

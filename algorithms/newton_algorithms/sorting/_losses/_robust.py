@@ -1,0 +1,77 @@
+"""A ranking loss that levels off for lists that are far from right."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from .._methods import Temperature
+from .._padding import masked
+from ._fusion import Derivatives, fused_by
+from ._ranking import RankingLoss, cross_entropy, pack_counted
+
+
+def _knee(counts: Tensor) -> Tensor:
+    """Half the binary entropy of 1/n."""
+    chance = 1 / counts.clamp(min=2)
+    return -(chance * chance.log() + (1 - chance) * (-chance).log1p()) / 2
+
+
+@lru_cache(maxsize=16)
+def _knees(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _knee(torch.arange(n + 1, dtype=dtype, device=device))
+
+
+def _level_off(losses: Tensor, knee: Tensor) -> Tensor:
+    return knee * torch.atan(losses / knee)
+
+
+def _evaluate(
+    loss: RankingLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int
+) -> Derivatives | None:
+    """The chain rule on the cross-entropy's kernel."""
+    lists = pack_counted(x, mask)
+    if (found := cross_entropy(loss, lists, labels, order)) is None:
+        return None
+    losses, gradients, hessian_sum = found
+    knee = _knees(x.shape[1], x.dtype, x.device).take(lists.count.squeeze(1))
+    slope = (knee / losses.hypot(knee)).square_()
+    gradients = gradients * slope.unsqueeze(1)
+
+    def levelled_hessian_sum(weights: Tensor) -> Tensor:
+        rows, curvature = gradients.nan_to_num(), weights * (2 * losses / knee.square()).nan_to_num()
+        return hessian_sum((weights * slope).nan_to_num()) - rows.T @ (curvature.unsqueeze(1) * rows)
+
+    return _level_off(losses, knee), gradients, levelled_hessian_sum
+
+
+class RobustRankingLoss(RankingLoss):
+    """c · arctan(ℓ/c) of each list's `RankingLoss` ℓ, where c is half the loss of a uniform guess.
+
+    Under NeuralSort, SoftSort or a logistic network, one misread item costs in proportion to its distance,
+    and a few such lists drown the fine order of the rest. Here a list's gradient is divided by 1 + (ℓ/c)².
+    So lists that are very wrong teach almost nothing: start from scores within a few temperatures of each
+    other. Do not use it with Cauchy networks, whose tails are heavy already: it makes them worse.
+    The arguments are `RankingLoss`'s.
+
+    Examples:
+        Two tied items have ℓ = log 2 = 2c:
+
+        >>> RobustRankingLoss()(torch.zeros(2), torch.tensor([0, 1]))
+        tensor(0.3837)
+    """
+
+    def __init__(
+        self,
+        method: str = "soft_sort",
+        *,
+        temperature: Temperature = 0.1,
+        distribution: str = "logistic",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(method, temperature=temperature, distribution=distribution, reduction=reduction)
+
+    @fused_by(_evaluate)
+    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        counts = masked(scores.isfinite(), mask, False).sum(1).to(scores.dtype)
+        return _level_off(super()._losses(scores, labels, mask), _knee(counts))

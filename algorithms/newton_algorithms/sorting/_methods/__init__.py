@@ -1,0 +1,47 @@
+"""The table of sorting methods."""
+
+from torch import Tensor
+
+from newton_losses._core.arguments import check_choice, check_positive
+from newton_losses._core.torch_private import is_concrete
+
+from ._distributions import DISTRIBUTIONS
+from ._method import Method
+from ._network import Network
+from ._projection import Projection
+from ._softmax import Softmax
+
+Temperature = float | Tensor | None
+
+METHODS: dict[str, type[Method]] = {
+    "odd_even": Network,
+    "bitonic": Network,
+    "neural_sort": Softmax,
+    "soft_sort": Softmax,
+    "projection": Projection,
+}
+
+
+def choose_method(name: str, temperature: Temperature, distribution: str, ordinal: bool = False) -> Method:
+    """Check the options. For a tensor the method gets temperature 1, and the caller scales the scores."""
+    check_choice("method", name, METHODS)
+    check_choice("distribution", distribution, DISTRIBUTIONS)
+    if temperature is None:
+        return METHODS[name].at_default_temperature(name, distribution, ordinal)
+    if isinstance(temperature, Tensor):
+        if temperature.numel() != 1:
+            raise ValueError(f"temperature must hold one number; got shape {tuple(temperature.shape)}")
+        if is_concrete(temperature):
+            check_positive("temperature", temperature.item())
+        temperature = 1.0
+    check_positive("temperature", temperature)
+    return METHODS[name](name, float(temperature), distribution)
+
+
+def require_matrix(name: str, needed_by: str, instead: str) -> None:
+    check_choice("method", name, METHODS)
+    if not METHODS[name].has_matrix:
+        others = ", ".join(repr(other) for other, method in METHODS.items() if method.has_matrix)
+        raise ValueError(
+            f"{needed_by} needs a permutation matrix, which {name!r} lacks; use {instead}, or one of {others}"
+        )

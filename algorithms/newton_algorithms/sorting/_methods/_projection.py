@@ -1,0 +1,75 @@
+"""Projection onto the permutahedron (Blondel et al., 2020), around one call of a solver on the host."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from newton_losses._core.operators import define_operator
+
+from ..._backends import kernels
+from ._method import Method, sorting_order
+
+
+def _find_blocks(excess: Tensor, count: Tensor) -> Tensor:
+    """The first position of each position's block, in the rising isotonic regression of each row."""
+    return kernels("sorting", "cpu")["blocks"](excess, count).to(excess.device)
+
+
+_blocks = define_operator(
+    "blocks", _find_blocks, lambda excess, _: excess.new_empty(excess.shape, dtype=torch.long), batched=2
+)
+
+
+def _project(point: Tensor, vertex: Tensor, count: Tensor) -> Tensor:
+    """The nearest mix of the permutations of `vertex` to `point`. Both are in rising order."""
+    excess = point - vertex
+    blocks = _blocks(excess.detach(), count)
+    excess = excess - excess.gather(1, blocks)  # a shared offset would cost the mean its digits
+    sums = torch.zeros_like(excess).scatter_add(1, blocks, excess)
+    sizes = torch.zeros_like(excess).scatter_add(1, blocks, torch.ones_like(excess))
+    return vertex + (excess - sums.gather(1, blocks) / sizes.gather(1, blocks))
+
+
+@dataclass
+class Projection(Method):
+    per_item: bool = False  # whether each list divides the temperature by its length
+
+    has_matrix = False
+
+    @classmethod
+    def at_default_temperature(cls, name: str, distribution: str, ordinal: bool) -> Self:
+        """Blends scores that lie within about 2 of each other, at any length of list."""
+        return cls(name, 2.0, distribution, per_item=ordinal)
+
+    def temperature_power(self, operation: str) -> float:
+        return -1 if operation == "sort" else 1  # there τ divides the ranks
+
+    def footprint(self, operation: str, n: int) -> int:
+        return 8 * n
+
+    def _scaled(self, x: Tensor, count: Tensor) -> Tensor:
+        limit = torch.finfo(x.dtype).max / 4
+        return ((x * count.clamp(min=1) if self.per_item else x) / self.temperature).clamp(-limit, limit)
+
+    def sort(self, x: Tensor, count: Tensor) -> Tensor:
+        ramp = self._scaled(torch.arange(x.shape[1], dtype=x.dtype, device=x.device), count)
+        values = x.gather(1, sorting_order(x, count))
+        return _project(ramp, values, count)
+
+    def expectation(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
+        order = sorting_order(x, count)
+        return x.scatter(1, order, _project(self._scaled(x.gather(1, order), count), weights, count))
+
+    def expectation_hessian(
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, curvatures: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The results are piecewise linear, and their Jacobian removes each block's mean."""
+        order = sorting_order(x, count)
+        blocks = _blocks(self._scaled(x.gather(1, order), count) - weights, count)
+        together = (blocks.unsqueeze(1) == blocks.unsqueeze(2)).to(x.dtype)
+        factors = curvatures.unsqueeze(1) * self._scaled(torch.ones_like(x), count).square()
+        hessians = together.mul_((-factors / together.sum(2)).unsqueeze(2))
+        hessians.diagonal(dim1=1, dim2=2).add_(factors)
+        return hessians, order

@@ -1,0 +1,29 @@
+"""The CPU back end. Every kernel takes and returns tensors, and a test ties it to its definition in torch."""
+
+from functools import partial
+
+from .._methods import Network, Projection, Softmax
+from . import comparators, metrics, projection, softmax_rows
+from .launch import OPERATIONS, operate, ranking_loss
+from .network_loss import network_loss
+from .network_operators import network_operator
+from .packing import pack
+from .softmax_loss import softmax_loss
+from .softmax_operators import softmax_operator
+
+_network = partial(operate, network_operator, comparators.plan)
+_softmax = partial(operate, softmax_operator, softmax_rows.plan)
+
+KERNELS = {
+    # A method's operations. They neither read padding nor write to it.
+    **{(Network, operation): _network for operation in OPERATIONS},
+    **{(Softmax, operation): _softmax for operation in ("matrix", "sort", "expectation")},
+    **{(Projection, operation): projection.operate for operation in ("sort", "expectation")},
+    "blocks": projection.blocks,
+    # Second copies of what is defined above the back end, each kept because it is several times as fast.
+    "pack": pack,
+    (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
+    (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),
+    "ndcg": partial(metrics.evaluate, metrics.ndcg),
+    "spearman": partial(metrics.evaluate, metrics.spearman),
+}

@@ -1,0 +1,108 @@
+"""Applies a method to users' lists, by the quickest route that is right for them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from newton_losses._core.autograd import Linearised, fused
+from newton_losses._core.torch_private import is_concrete
+
+from .._backends import find_kernel, kernels
+from ._memory import check_memory
+from ._methods import Method, Temperature, choose_method
+from ._padding import Packed, Slots
+from ._rank_weights import RankWeights, own_rank, tabulate, tabulate_full
+
+
+def pack_finite(x: Tensor, mask: Tensor | None) -> Packed | None:
+    """Lists that are seen to need no `Slots`. Off the CPU, looking would stall the device."""
+    if not x.is_cpu or not is_concrete(x):
+        return None
+    if mask is None:
+        is_finite = math.isfinite(x.detach().sum().item())
+        return Packed(x, torch.full((x.shape[0], 1), x.shape[1], device="cpu")) if is_finite else None
+    lists, is_finite = kernels("sorting", "cpu")["pack"](x, mask)
+    return lists if is_finite else None
+
+
+def temperature_factor(method: Method, operation: str, temperature: Tensor, like: Tensor) -> Tensor:
+    """The factor on the scores that has the effect of this temperature; NaN if that is negative."""
+    return torch.exp(-method.temperature_power(operation) * temperature.reshape(()).to(like).log())
+
+
+class Operation(NamedTuple):
+    """The `Method`'s operation `name`, with the weights on the ranks and further `options` that it takes."""
+
+    name: str
+    method: Method
+    temperature: Temperature
+    weigh: RankWeights | None
+    options: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(name: str, choice: tuple[str, Temperature, str], weigh: RankWeights | None = None) -> "Operation":
+        """`choice` is the user's method, temperature and distribution."""
+        method = choose_method(*choice, ordinal=name == "sort" or weigh is own_rank)
+        return Operation(name, method, choice[1], weigh)
+
+    def apply(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The result for non-empty lists (B, n). Padding gets 0."""
+        if not isinstance(self.temperature, Tensor):
+            return self._run(x, mask)
+        factor = temperature_factor(self.method, self.name, self.temperature, x)
+        result = self._run(_times(x, factor), mask)
+        return _times(result, 1 / factor) if self.name == "sort" else result
+
+    def weights(self, lists: Packed) -> tuple[Tensor, ...]:
+        """Nothing, or the weights of finite lists: a row for each, or one for all."""
+        if self.weigh is None:
+            return ()
+        if lists.items is None or self.weigh is own_rank:
+            return (tabulate_full(self.weigh, lists.x.shape[1], lists.x.dtype),)
+        return (tabulate(self.weigh, lists.x.shape[1], lists.x.dtype, lists.count),)
+
+    def linearise(self, lists: Packed, *weights: Tensor) -> Linearised | None:
+        """The result and its derivative from a back end, if one has a kernel for them."""
+        if (kernel := find_kernel("sorting", (type(self.method), self.name), lists.x)) is None:
+            return None
+        check_memory(self.method, self.name, lists.x, fused=True)
+        result, pull_back = kernel(self.method, self.name, lists.x, lists.count, *weights)
+        if lists.items is None:
+            return result, pull_back
+        if self.name == "sort":
+            return result, lambda cotangent: lists.to_items(pull_back(cotangent))
+        return lists.to_items(result), lambda cotangent: lists.to_items(pull_back(lists.to_slots(cotangent)))
+
+    def _run(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if (lists := pack_finite(x, mask)) is None:
+            return self._by_slots(x, mask)
+        if mask is None:
+            return self._sweep(lists, *self.weights(lists))
+        if (found := self.linearise(lists, *self.weights(lists))) is None:
+            return self._by_slots(x, mask)
+        return fused(x, lambda _: found, lambda x: self._by_slots(x, mask))
+
+    def _by_slots(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        slots = Slots(x, mask)
+        weights = () if self.weigh is None else (slots.weights(self.weigh),)
+        result = self._sweep(Packed(slots.lists.x, slots.lists.count), *weights)
+        return getattr(slots, self.name)(result, *weights)
+
+    def _sweep(self, lists: Packed, *weights: Tensor) -> Tensor:
+        """The operation on lists whose items need no moving."""
+
+        def definition(x: Tensor) -> Tensor:
+            check_memory(self.method, self.name, x, fused=False)
+            rows = [row.expand_as(x) for row in weights]
+            return getattr(self.method, self.name)(x, lists.count, *rows, *self.options)
+
+        found = self.linearise(lists, *weights)
+        return definition(lists.x) if found is None else fused(lists.x, lambda _: found, definition)
+
+
+def _times(x: Tensor, factor: Tensor) -> Tensor:
+    """Scale the finite entries, which stay finite."""
+    finite, limit = x.isfinite(), torch.finfo(x.dtype).max
+    return torch.where(finite, (torch.where(finite, x, 0) * factor).clamp(-limit, limit), x)

@@ -1,0 +1,45 @@
+"""Weights on the ranks. Each maps ranks from 1, and a list's length, to rising weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+RankWeights = Callable[[Tensor, Tensor | int], Tensor]
+
+
+def own_rank(ranks: Tensor, length: Tensor | int) -> Tensor:
+    return ranks
+
+
+@dataclass(frozen=True)
+class AmongTop:
+    k: int
+
+    def __call__(self, ranks: Tensor, length: Tensor | int) -> Tensor:
+        return ranks > length - self.k
+
+
+@dataclass(frozen=True)
+class Discount:
+    """1/log₂(1 + place) on the best `k` places, or on all."""
+
+    k: int | None
+
+    def __call__(self, ranks: Tensor, length: Tensor | int) -> Tensor:
+        places = (length + 1 - ranks).clamp(min=1)
+        discounts = 1 / torch.log2(1 + places)
+        return discounts if self.k is None else discounts * (places <= self.k)
+
+
+def tabulate(weigh: RankWeights, n: int, dtype: torch.dtype, length: Tensor | int) -> Tensor:
+    """A row of n weights for each length (B, 1), or one row where the length makes no difference."""
+    return weigh(torch.arange(1, n + 1, dtype=dtype, device="cpu"), length).to(dtype).view(-1, n)
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)  # a later call may need a gradient
+def tabulate_full(weigh: RankWeights, n: int, dtype: torch.dtype) -> Tensor:
+    return tabulate(weigh, n, dtype, n)

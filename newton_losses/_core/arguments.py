@@ -1,0 +1,53 @@
+"""Checks and conventions that every function applies to its arguments."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    if not is_number or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number; got {value!r}")
+
+
+def check_nonnegative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0; got {value!r}")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}")
+
+
+def check_real(name: str, x: object) -> None:
+    if not isinstance(x, Tensor) or x.is_complex():
+        raise TypeError(f"{name} must be a real torch.Tensor; got {getattr(x, 'dtype', type(x).__name__)}")
+
+
+def promote(name: str, x: Tensor) -> tuple[Tensor, torch.dtype]:
+    """Return `x` in the dtype to compute in (float32 or float64), and the dtype that results should have."""
+    check_real(name, x)
+    if x.dtype in (torch.float32, torch.float64):
+        return x, x.dtype
+    if x.is_floating_point():
+        return x.float(), x.dtype
+    return x.double(), torch.get_default_dtype()  # float32 would merge large integers
+
+
+def reduce(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()

@@ -1,0 +1,179 @@
+"""A Numba type for eight numbers in SIMD registers, which kernels use as if it were one number.
+
+The loops over wires and arcs are too short and too indirect for LLVM to vectorise unaided.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import _empty_nd_impl
+
+WIDTH = 8
+
+
+class Lanes(types.Type):
+    """Arithmetic and comparisons act on each lane. A scalar operand takes the lanes' precision."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"{type(self).__name__}({dtype})")
+
+
+@register_model(Lanes)
+class LanesModel(models.PrimitiveModel):
+    """Stored as a packed struct, so that arrays of lanes need no more alignment than Numba gives."""
+
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        vector = ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), WIDTH)
+        super().__init__(manager, lanes, vector if type(lanes) is Lanes else ir.ArrayType(vector, 2))
+
+    def get_data_type(self) -> Any:
+        return ir.LiteralStructType([self.be_type], packed=True)
+
+    def as_data(self, builder: Any, value: Any) -> Any:
+        return builder.insert_value(self.get_data_type()(ir.Undefined), value, 0)
+
+    def from_data(self, builder: Any, value: Any) -> Any:
+        return builder.extract_value(value, 0)
+
+
+def parts(builder: Any, x: Any) -> list[Any]:
+    """The LLVM vectors of a value: itself if it is plain, and two if it is a `Pair`."""
+    return [x] if isinstance(x.type, ir.VectorType) else cgutils.unpack_tuple(builder, x)
+
+
+def assemble(builder: Any, vectors: Sequence[Any]) -> Any:
+    return vectors[0] if len(vectors) == 1 else cgutils.pack_array(builder, vectors)
+
+
+def broadcast(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -> Any:
+    if isinstance(source, Lanes):
+        return value
+    blank = context.get_value_type(lanes)(ir.Undefined)
+    first = builder.insert_element(
+        blank, context.cast(builder, value, source, lanes.dtype), cgutils.int32_t(0)
+    )
+    return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, WIDTH)(None))
+
+
+def _lanes_among(*operands: Any) -> Lanes | None:
+    kinds = {kind for kind in operands if not isinstance(kind, types.Number)}
+    return kinds.pop() if len(kinds) == 1 and type(next(iter(kinds))) is Lanes else None
+
+
+def _define(function: Any, emit: Callable[..., Any], *, compares: bool = False) -> None:
+    """Teach Numba a function of two operands, at least one of them lanes."""
+
+    def result(a: Any, b: Any) -> Lanes | None:
+        lanes = _lanes_among(a, b)
+        return Lanes(types.boolean) if lanes and compares else lanes
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes: Any = _lanes_among(*signature.args)
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(broadcast(context, builder, value, kind, lanes) for value, kind in pairs))
+
+    type_callable(function)(lambda context: result)
+    for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *operands)(lower)
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",))
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _arithmetic(_instruction))
+    _define(getattr(operator, f"i{_name}"), _arithmetic(_instruction))
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _define(getattr(operator, _name), _comparison(_symbol), compares=True)
+_define(operator.and_, lambda builder, a, b: builder.and_(a, b))
+_define(operator.or_, lambda builder, a, b: builder.or_(a, b))
+# Both return their first operand if it is NaN.
+_define(np.minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
+_define(np.maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
+
+
+def lanewise(emit: Callable[[Any, Any, np.finfo], Any]) -> Any:
+    """Make a function from lanes to lanes out of `emit(builder, value, finfo)`, which writes its LLVM."""
+
+    def typer(typing: Any, x: Any) -> Any:
+        return x(x), lambda context, builder, _, values: emit(builder, values[0], np.finfo(x.dtype.name))
+
+    return intrinsic(typer)
+
+
+def llvm_function(name: str) -> Any:
+    def emit(builder: Any, x: Any, info: np.finfo) -> Any:
+        kind = ir.FunctionType(x.type, [x.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f{info.bits}")
+        return builder.call(function, [x])
+
+    return lanewise(emit)
+
+
+@intrinsic
+def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a` in the lanes where `condition` holds, and `b` in the others. One of them may be a scalar."""
+    lanes: Any = a if isinstance(a, Lanes) else b
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, y = (
+            broadcast(context, builder, values[1], a, lanes),
+            broadcast(context, builder, values[2], b, lanes),
+        )
+        choices = zip(parts(builder, x), parts(builder, y), strict=True)
+        return assemble(builder, [builder.select(values[0], *choice) for choice in choices])
+
+    return lanes(condition, a, b), emit
+
+
+@intrinsic
+def zero_for(typing: Any, array: Any) -> Any:
+    """Lanes of zeros in the precision of an ordinary array."""
+    lanes = Lanes(array.dtype)
+    return lanes(array), lambda context, *_: context.get_constant_null(lanes)
+
+
+@intrinsic
+def lane(typing: Any, x: Any, index: Any) -> Any:
+    return x.dtype(x, types.intp), lambda context, builder, _, values: builder.extract_element(*values)
+
+
+@intrinsic
+def with_lane(typing: Any, x: Any, index: Any, value: Any) -> Any:
+    """A copy of `x` with `value` in one lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        indices = ir.VectorType(cgutils.int32_t, WIDTH)(list(range(WIDTH)))
+        chosen = builder.icmp_signed(
+            "==", indices, broadcast(context, builder, values[1], index, Lanes(types.int32))
+        )
+        return builder.select(chosen, broadcast(context, builder, values[2], value, x), values[0])
+
+    return x(x, index, value), emit
+
+
+@intrinsic
+def zeros(typing: Any, shape: Any, like: Any) -> Any:
+    """A zeroed array whose elements have the type of `like`. It compiles far sooner than `np.zeros`."""
+    sizes = types.UniTuple(types.intp, len(shape)) if isinstance(shape, types.BaseTuple) else types.intp
+    kind = types.Array(types.unliteral(like), getattr(sizes, "count", 1), "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        extents = values[:1] if sizes == types.intp else cgutils.unpack_tuple(builder, values[0])
+        array = _empty_nd_impl(context, builder, kind, list(extents))
+        cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
+        return array._getvalue()
+
+    return kind(sizes, like), emit

@@ -1,0 +1,27 @@
+"""Every private call into torch, so that a new release of it can break only this file."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether nothing but ordinary autograd traces or transforms this call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(x)
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Whether `x` holds numbers that can be read now."""
+    plain = type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+    return is_eager(x) and plain and not torch._C._len_torch_dispatch_stack()
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that is running retains its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
