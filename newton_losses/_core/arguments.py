@@ -37,6 +37,12 @@ def check_real(name: str, x: object) -> None:
         raise TypeError(f"{name} must be a real torch.Tensor; got {getattr(x, 'dtype', type(x).__name__)}")
 
 
+def check_shape(name: str, x: Tensor, shape: torch.Size) -> None:
+    check_real(name, x)
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(x.shape)}")
+
+
 def promote(name: str, x: Tensor) -> tuple[Tensor, torch.dtype]:
     """Return `x` in the dtype to compute in (float32 or float64), and the dtype that results should have."""
     check_real(name, x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_private import is_eager
+from .torch_private import eager_apply, is_eager
 
 # A result, and the function from its cotangent to the input's gradient.
 Linearised = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -48,8 +48,8 @@ class _Fused(torch.autograd.Function):
     """Only eager calls come here. Without a `setup_context`, they take a fraction of the time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Any, definition: Any) -> Tensor:
-        result, ctx.pull_back = kernel(x)
+    def forward(ctx: Any, x: Tensor, found: Linearised, definition: Any) -> Tensor:
+        result, ctx.pull_back = found
         ctx.definition = definition
         ctx.save_for_backward(x)
         return result
@@ -67,20 +67,23 @@ class _Fused(torch.autograd.Function):
         return gradient, None, None
 
 
-def fused(
-    x: Tensor, kernel: Callable[[Tensor], Linearised], definition: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`kernel(x)`, with higher derivatives from `definition`, which also serves tracers and transforms.
+_apply_fused = eager_apply(_Fused)
+
+
+def fused(x: Tensor, found: Linearised, definition: Callable[[Tensor], Tensor]) -> Tensor:
+    """What a kernel `found` for `x`. Higher derivatives, tracers and transforms use `definition`.
 
     The kernel's result joins the graph, so it must not be a tensor that `definition` reads.
     """
     if not is_eager(x):
         return definition(x)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Fused.apply(x, kernel, definition)
-    return kernel(x)[0]
+    return _apply_fused(x, found, definition) if x.requires_grad and torch.is_grad_enabled() else found[0]
 
 
 def with_own_gradient(x: Tensor, function: Callable[[Tensor], Linearised]) -> Tensor:
     """The result of a function in torch that brings a cheaper first derivative than autograd's."""
-    return fused(x, function, lambda x: function(x)[0])
+    if not is_eager(x):
+        return function(x)[0]
+    with torch.no_grad():
+        found = function(x)
+    return fused(x, found, lambda x: function(x)[0])

@@ -1,5 +1,7 @@
 """Every private call into torch, so that a new release of it can break only this file."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -20,6 +22,11 @@ def is_concrete(x: Tensor) -> bool:
     """Whether `x` holds numbers that can be read now."""
     plain = type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
     return is_eager(x) and plain and not torch._C._len_torch_dispatch_stack()
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without the microseconds that it spends on transforms."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def backward_keeps_graph() -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._core.launcher import Kernel, as_array, count_workers, helper, inline
 from .._core.simd import Array, Arrays, Vector, Vectors
-from .._core.simd.elementary import absolute, epsilon, sqrt, total
-from .._core.simd.lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from .._core.simd.elementary import absolute, epsilon, sqrt
+from .._core.simd.lanes import WIDTH, constant, is_zero, lane, where, with_lane, zeros
 
 _PENDING = 24  # sweeps whose rotations are applied to the basis together
 
@@ -140,7 +140,7 @@ def _diagonalise(a: Vectors, diagonal: Vectors, beside: Vectors, rotations: Vect
     sweeps, lasts, tiny = 0, zeros(_PENDING, 0), epsilon(zero) / 2
     _split(diagonal, beside, n - 1, tiny)
     for last in range(n - 1, 0, -1):
-        while total(absolute(beside[last - 1])) != 0 and sweeps <= 30 * n:
+        while not is_zero(beside[last - 1]) and sweeps <= 30 * n:
             _sweep(diagonal, beside, last, rotations[sweeps % _PENDING], zero)
             lasts[sweeps % _PENDING] = last
             _split(diagonal, beside, last, tiny)
@@ -154,7 +154,7 @@ def _diagonalise(a: Vectors, diagonal: Vectors, beside: Vectors, rotations: Vect
 @Kernel
 def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
     (A,), (values, rows, converged) = inputs, outputs
-    (count, n, width), zero = rows.shape, zero_for(A)
+    (count, n, width), zero = rows.shape, constant(A, 0)
     pitch = (n + 3) // 4 * 4 + 6  # whole blocks of columns, padded so that rows fall in different cache sets
     a, rotations = zeros((n, pitch), zero), zeros((_PENDING, n, 2), zero)
     diagonal, beside, betas = zeros(n, zero), zeros(n, zero), zeros(n, zero)

@@ -1,32 +1,16 @@
 """The Fenchel-Young loss of a perturbed solver."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
 from newton_losses._core.autograd import fused
 
 from ._hessians import Factors, SampledHessians
 from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
-from ._perturbation import (
-    Solver,
-    check_solution,
-    check_solver,
-    check_target,
-    declared_dims,
-    problem_dims,
-    solve_samples,
-)
-
-
-class _Samples(NamedTuple):
-    """`epsilon` and each sample's own `gradients` are (samples, N, m)."""
-
-    losses: Tensor
-    epsilon: Tensor
-    gradients: Tensor
+from ._perturbation import Solver, check_solution, check_solver, declared_dims, problem_dims, solve_samples
 
 
 class FenchelYoungLoss(nn.Module):
@@ -95,9 +79,8 @@ class FenchelYoungLoss(nn.Module):
 
         if losses.requires_grad:
             return definition(costs).to(dtype)
-        return fused(costs, lambda _: (reduce(losses.detach(), self.reduction), pull_back), definition).to(
-            dtype
-        )
+        loss = reduce(losses.detach(), self.reduction)
+        return fused(costs, (loss, pull_back), definition).to(dtype)
 
     def derivatives(
         self, costs: Tensor, true_solution: Tensor
@@ -115,12 +98,13 @@ class FenchelYoungLoss(nn.Module):
 
         return losses.to(dtype), gradients.mean(0).view(costs.shape), SampledHessians(factors)
 
-    def _sample(self, costs: Tensor, true_solution: Tensor) -> _Samples:
-        check_target("true_solution", true_solution, costs.shape)
+    def _sample(self, costs: Tensor, true_solution: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The losses; and ε and each sample's own gradients, as (samples, N, m)."""
+        check_shape("true_solution", true_solution, costs.shape)
         epsilon = self._noise.draw(costs)
         perturbed = costs.sub(epsilon, alpha=self._noise.sigma)
         solved = solve_samples(self.solver, perturbed)
-        check_solution(solved.outputs.shape[1:], costs.shape)
+        check_solution(solved.outputs[0], costs)
         batch = costs.shape[: costs.dim() - problem_dims(costs, solved, self.output_dims)]
 
         largest = torch.finfo(costs.dtype).max  # a finite wall keeps ∞ × 0 away
@@ -128,7 +112,7 @@ class FenchelYoungLoss(nn.Module):
         gaps = true_solution.to(costs.dtype) - solved.outputs.detach()
         losses = by_problem(perturbed * gaps, batch).sum(-1).mean(0).view(batch)
         gradients = gaps * perturbed.sign() if solved.clamped else gaps
-        return _Samples(losses, by_problem(epsilon, batch), by_problem(gradients, batch))
+        return losses, by_problem(epsilon, batch), by_problem(gradients, batch)
 
     def extra_repr(self) -> str:
         return f"sigma={self._noise.sigma}, samples={self._noise.samples}, noise={self._noise.distribution!r}"

@@ -1,7 +1,6 @@
 """Gradients from a second solver call, on costs moved along the incoming gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -78,22 +77,6 @@ def imle(
     return partial(_interpolate, solver, step, Noise(noise, sigma, samples, generator))
 
 
-@dataclass(frozen=True)
-class _Second:
-    """What the second solver call needs besides tensors."""
-
-    solver: Solver
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    step: float
-
-    def gradient(self, inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
-        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
-        moved = inputs.add(incoming.nan_to_num(0.0, 0.0, 0.0), alpha=self.step)
-        others = solve_samples(self.solver, moved, self.args, self.kwargs).outputs.detach()
-        return _mean(others - solutions) / self.step + 0 * incoming
-
-
 def _mean(samples: Tensor) -> Tensor:
     return samples[0] if samples.shape[0] == 1 else samples.mean(0)
 
@@ -108,26 +91,30 @@ def _interpolate(
     else:
         inputs = fixed.sub(noise.draw(fixed), alpha=noise.sigma)
         solutions = solve_samples(solver, inputs, args, kwargs).outputs
-    check_solution(solutions.shape[1:], costs.shape)
-    second, solutions = _Second(solver, args, kwargs, step), solutions.detach()
-    return fused(
-        costs,
-        lambda _: (_mean(solutions).clone(), partial(second.gradient, inputs, solutions)),
-        lambda costs: _Interpolation.apply(costs, inputs, solutions, second),
-    ).to(dtype)
+    check_solution(solutions[0], costs)
+    solutions = solutions.detach()
+
+    def gradient(inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
+        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
+        moved = inputs.add(incoming.nan_to_num(0.0, 0.0, 0.0), alpha=step)
+        others = solve_samples(solver, moved, args, kwargs).outputs.detach()
+        return _mean(others - solutions) / step + 0 * incoming
+
+    found = _mean(solutions).clone(), partial(gradient, inputs, solutions)
+    return fused(costs, found, lambda x: _Interpolation.apply(x, inputs, solutions, gradient)).to(dtype)
 
 
 class _Interpolation(Function):
     saves = ("costs", "inputs", "solutions")
 
     @staticmethod
-    def forward(costs: Tensor, inputs: Tensor, solutions: Tensor, second: _Second) -> Tensor:
+    def forward(costs: Tensor, inputs: Tensor, solutions: Tensor, gradient: Callable[..., Tensor]) -> Tensor:
         return solutions.mean(0)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
         costs, inputs, solutions = ctx.saved_tensors
-        gradient = ctx.options.gradient(inputs, solutions, incoming.detach())
+        gradient = ctx.options(inputs, solutions, incoming.detach())
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             gradient = _Final.apply(gradient, costs, incoming)
         return gradient, None, None, None

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from newton_losses._core.arguments import check_count, check_real
+from newton_losses._core.arguments import check_count, check_shape
 
 Solver = Callable[..., Any]
 
@@ -101,17 +101,8 @@ def check_solver(solver: Solver, dims: int | None = None) -> None:
         check_count("dims", dims, 0)
 
 
-def check_solution(solution: torch.Size, costs: torch.Size) -> None:
-    if solution != costs:
-        raise ValueError(
-            f"the solver must return a solution shaped like its costs, {tuple(costs)}; got {tuple(solution)}"
-        )
-
-
-def check_target(name: str, target: Tensor, shape: torch.Size) -> None:
-    check_real(name, target)
-    if target.shape != shape:
-        raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(target.shape)}")
+def check_solution(solution: Tensor, costs: Tensor) -> None:
+    check_shape("a solution is shaped like its costs, so the solver's result", solution, costs.shape)
 
 
 def problem_dims(y: Tensor, solved: Solved, stated: int | None) -> int:

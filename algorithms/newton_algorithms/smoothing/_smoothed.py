@@ -104,7 +104,7 @@ class Smoothed:
 
         if mean.requires_grad:
             return definition(y).to(dtype)
-        return fused(y, lambda _: (mean.detach(), pull_back), definition).to(dtype)
+        return fused(y, (mean.detach(), pull_back), definition).to(dtype)
 
     def derivatives(
         self, y: Tensor, /, *args: Any, **kwargs: Any

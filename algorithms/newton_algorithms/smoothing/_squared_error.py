@@ -4,11 +4,10 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
 
 from ._hessians import SampledHessians
 from ._noise import by_problem, project
-from ._perturbation import check_target
 from ._smoothed import Smoothed
 
 
@@ -42,7 +41,7 @@ class SmoothedSquaredError(nn.Module):
     def forward(self, y: Tensor, target: Tensor) -> Tensor:
         y, dtype = promote("y", y)
         solution, batch = self.solver(y), y.shape[: y.dim() - self.output_dims]
-        check_target("target", target, solution.shape)
+        check_shape("target", target, solution.shape)
         errors = by_problem((solution - target.to(y.dtype))[None], batch)
         return reduce(errors.square().sum(-1).view(batch), self.reduction).to(dtype)
 
@@ -50,7 +49,7 @@ class SmoothedSquaredError(nn.Module):
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
         mean, epsilon, deltas, batch = self.solver.sample(y, (), {})
-        check_target("target", target, mean.shape)
+        check_shape("target", target, mean.shape)
         errors = by_problem((mean - target.to(y.dtype))[None], batch)[0]
         if errors.requires_grad:
             return None

@@ -1,7 +1,6 @@
 """Applies a method to users' lists, by the quickest route that is right for them."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,16 +14,17 @@ from ._methods import Method, Temperature, choose_method
 from ._padding import Packed, Slots
 from ._rank_weights import RankWeights, own_rank, tabulate, tabulate_full
 
+Choice = tuple[str, Temperature, str]  # the user's method, temperature and distribution
+
 
 def pack_finite(x: Tensor, mask: Tensor | None) -> Packed | None:
     """Lists that are seen to need no `Slots`. Off the CPU, looking would stall the device."""
     if not x.is_cpu or not is_concrete(x):
         return None
-    if mask is None:
-        is_finite = math.isfinite(x.detach().sum().item())
-        return Packed(x, torch.full((x.shape[0], 1), x.shape[1], device="cpu")) if is_finite else None
-    lists, is_finite = kernels("sorting", "cpu")["pack"](x, mask)
-    return lists if is_finite else None
+    if mask is not None:
+        return kernels("sorting", "cpu")["pack"](x, mask)
+    count = torch.full((x.shape[0], 1), x.shape[1], device=x.device)
+    return Packed(x, count) if math.isfinite(x.detach().sum().item()) else None
 
 
 def temperature_factor(method: Method, operation: str, temperature: Tensor, like: Tensor) -> Tensor:
@@ -32,20 +32,12 @@ def temperature_factor(method: Method, operation: str, temperature: Tensor, like
     return torch.exp(-method.temperature_power(operation) * temperature.reshape(()).to(like).log())
 
 
-class Operation(NamedTuple):
+class Operation:
     """The `Method`'s operation `name`, with the weights on the ranks and further `options` that it takes."""
 
-    name: str
-    method: Method
-    temperature: Temperature
-    weigh: RankWeights | None
-    options: tuple[int, ...] = ()
-
-    @staticmethod
-    def of(name: str, choice: tuple[str, Temperature, str], weigh: RankWeights | None = None) -> "Operation":
-        """`choice` is the user's method, temperature and distribution."""
-        method = choose_method(*choice, ordinal=name == "sort" or weigh is own_rank)
-        return Operation(name, method, choice[1], weigh)
+    def __init__(self, name: str, choice: Choice, weigh: RankWeights | None = None, *options: int) -> None:
+        self.name, self.temperature, self.weigh, self.options = name, choice[1], weigh, options
+        self.method = choose_method(*choice, name == "sort" or weigh is own_rank)
 
     def apply(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The result for non-empty lists (B, n). Padding gets 0."""
@@ -82,7 +74,7 @@ class Operation(NamedTuple):
             return self._sweep(lists, *self.weights(lists))
         if (found := self.linearise(lists, *self.weights(lists))) is None:
             return self._by_slots(x, mask)
-        return fused(x, lambda _: found, lambda x: self._by_slots(x, mask))
+        return fused(x, found, lambda x: self._by_slots(x, mask))
 
     def _by_slots(self, x: Tensor, mask: Tensor | None) -> Tensor:
         slots = Slots(x, mask)
@@ -99,7 +91,7 @@ class Operation(NamedTuple):
             return getattr(self.method, self.name)(x, lists.count, *rows, *self.options)
 
         found = self.linearise(lists, *weights)
-        return definition(lists.x) if found is None else fused(lists.x, lambda _: found, definition)
+        return definition(lists.x) if found is None else fused(lists.x, found, definition)
 
 
 def _times(x: Tensor, factor: Tensor) -> Tensor:

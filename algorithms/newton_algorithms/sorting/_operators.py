@@ -68,7 +68,7 @@ def soft_permutation(
         tensor([20., 30., 10.])
     """
     require_matrix(method, "soft_permutation", "soft_sort or soft_rank")
-    return _along(Operation.of("matrix", (method, temperature, distribution)), x, descending, mask, dim)
+    return _along(Operation("matrix", (method, temperature, distribution)), x, descending, mask, dim)
 
 
 def soft_sort(
@@ -91,7 +91,7 @@ def soft_sort(
         >>> soft_sort(torch.tensor([3.0, 1.0, 2.0]), "neural_sort", temperature=0.01, descending=True)
         tensor([3., 2., 1.])
     """
-    values = _along(Operation.of("sort", (method, temperature, distribution)), x, descending, mask, dim)
+    values = _along(Operation("sort", (method, temperature, distribution)), x, descending, mask, dim)
     return 0 - values if descending else values
 
 
@@ -116,7 +116,7 @@ def soft_rank(
         >>> soft_rank(torch.tensor([5.0, 0.0, 0.5]), "projection", temperature=1.0)
         tensor([3.0000, 1.2500, 1.7500])
     """
-    operation = Operation.of("expectation", (method, temperature, distribution), own_rank)
+    operation = Operation("expectation", (method, temperature, distribution), own_rank)
     return _along(operation, x, descending, mask, dim)
 
 
@@ -143,5 +143,5 @@ def soft_topk(
         tensor([1., 1., 0., 0.])
     """
     check_count("k", k, minimum=0)
-    operation = Operation.of("expectation", (method, temperature, distribution), AmongTop(k))
+    operation = Operation("expectation", (method, temperature, distribution), AmongTop(k))
     return _along(operation, x, False, mask, dim)

@@ -8,4 +8,4 @@ Array: TypeAlias = np.ndarray
 Arrays: TypeAlias = tuple[Array, ...]
 # These exist only in compiled code, so Python has no class for them.
 Vector: TypeAlias = Any  # a value of `Lanes`, `Dual` or `Extended`
-Vectors: TypeAlias = Any  # an array of such values, or a `pointer` to them
+Vectors: TypeAlias = Any  # an array of such values

@@ -1,12 +1,17 @@
 """Lanes with a slope along one direction, so that one kernel source gives gradients and Hessian products."""
 
 import operator
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from ..launcher import inline
 from . import Vector
 from .elementary import unguarded_exp
-from .lanes import lanewise, where
-from .pairs import Pair, split
+from .lanes import Lanes, lanewise, where
+from .pairs import Pair, either, split
 
 
 class Dual(Pair):
@@ -17,25 +22,12 @@ _join = Dual.joiner()
 # Weights end here, long before their products become slow subnormal numbers.
 _cutoff = lanewise(lambda builder, x, info: x.type(30.0 if info.bits == 32 else 120.0))
 
-
-def _add(a: Vector, b: Vector) -> Vector:
-    (x, dx), (y, dy) = split(a), split(b)
-    return _join(x + y, dx + dy)
-
-
-def _subtract(a: Vector, b: Vector) -> Vector:
-    (x, dx), (y, dy) = split(a), split(b)
-    return _join(x - y, dx - dy)
-
-
-def _multiply(a: Vector, b: Vector) -> Vector:
-    (x, dx), (y, dy) = split(a), split(b)
-    return _join(x * y, dx * y + dy * x)
-
-
-def _divide(a: Vector, b: Vector) -> Vector:
-    (x, dx), (y, dy) = split(a), split(b)
-    return _join(x / y, (dx - dy * (x / y)) / y)
+for _add in (operator.add, operator.iadd):
+    Dual.define(_add, lambda x, dx, y, dy: _join(x + y, dx + dy))
+Dual.define(operator.sub, lambda x, dx, y, dy: _join(x - y, dx - dy))
+Dual.define(operator.mul, lambda x, dx, y, dy: _join(x * y, dx * y + dy * x))
+Dual.define(operator.truediv, lambda x, dx, y, dy: _join(x / y, (dx - dy * (x / y)) / y))
+Dual.define(operator.lt, lambda x, dx, y, dy: x < y)
 
 
 @inline
@@ -49,11 +41,19 @@ def _dual_decay(a: Vector) -> Vector:
     return _join(value, 0 - dx * value)
 
 
-Dual.define(operator.add, _add)
-Dual.define(operator.iadd, _add)
-Dual.define(operator.sub, _subtract)
-Dual.define(operator.mul, _multiply)
-Dual.define(operator.truediv, _divide)
-Dual.define(operator.lt, lambda a, b: split(a)[0] < split(b)[0])
+decay = either(Dual, _dual_decay, lambda x: _plain_decay(x))  # exp(−x), for x ≥ 0
 
-decay = Dual.either(_dual_decay, lambda x: _plain_decay(x))  # exp(−x), for x ≥ 0
+
+@intrinsic
+def as_lanes(typing: Any, array: Any) -> Any:
+    """View a contiguous argument as n lanes: plain if its shape is (n, WIDTH), and dual if (n, 2, WIDTH)."""
+    kind = types.Array((Dual if array.ndim == 3 else Lanes)(array.dtype), 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source = context.make_array(array)(context, builder, values[0])
+        view = context.make_array(kind)(context, builder)
+        length, stride = builder.extract_value(source.shape, 0), builder.extract_value(source.strides, 0)
+        data = builder.bitcast(source.data, view.data.type)
+        return populate_array(view, data, [length], [stride], stride, meminfo=None)._getvalue()
+
+    return kind(array), emit

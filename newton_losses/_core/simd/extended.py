@@ -4,17 +4,15 @@ Kernels hold probabilities in plain lanes or in these, by one source. The functi
 """
 
 import operator
-from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
 from ..launcher import inline
 from . import Vector
 from .elementary import LN2, binary_exponent, exp, log, power_of_two, smallest_exact, split_exp
-from .lanes import Lanes, assemble, where
-from .pairs import Pair, split
+from .lanes import where
+from .pairs import Pair, either, split
 
 _ZERO_EXPONENT = -1e300
 
@@ -32,48 +30,22 @@ def _normalise(factor: Vector, exponent: Vector) -> Vector:
     return _join(factor * power_of_two(0 - shift), where(factor == 0, _ZERO_EXPONENT, exponent + shift))
 
 
-def _add(a: Vector, b: Vector) -> Vector:
-    (x, i), (y, j) = split(a), split(b)
+@inline
+def _add(x: Vector, i: Vector, y: Vector, j: Vector) -> Vector:
     top = np.maximum(i, j)
     return _normalise(x * power_of_two(i - top) + y * power_of_two(j - top), top)
 
 
-def _subtract(a: Vector, b: Vector) -> Vector:
-    y, j = split(b)
-    return a + _join(0 - y, j)
-
-
-def _multiply(a: Vector, b: Vector) -> Vector:
-    (x, i), (y, j) = split(a), split(b)
-    return _join(x * y, i + j)
-
-
-def _divide(a: Vector, b: Vector) -> Vector:
-    (x, i), (y, j) = split(a), split(b)
-    return _join(x / y, i - j)
-
-
-Extended.define(operator.add, _add)
-Extended.define(operator.sub, _subtract)
-Extended.define(operator.mul, _multiply)
-Extended.define(operator.truediv, _divide)
+Extended.define(operator.add, lambda x, i, y, j: _add(x, i, y, j))
+Extended.define(operator.sub, lambda x, i, y, j: _add(x, i, 0 - y, j))
+Extended.define(operator.mul, lambda x, i, y, j: _join(x * y, i + j))
+Extended.define(operator.truediv, lambda x, i, y, j: _join(x / y, i - j))
 
 # Plain lanes as the type of `like`, and back.
-lift = Extended.either(lambda x, like: _normalise(x, x - x), lambda x, like: x)
-plain = Extended.either(lambda x: split(x)[0] * power_of_two(np.minimum(split(x)[1], 1000)), lambda x: x)
-exp_like = Extended.either(lambda x, like: _join(*split_exp(x)), lambda x, like: exp(x))
-log_of = Extended.either(lambda x: log(split(x)[0]) + LN2 * split(x)[1], lambda x: log(x))
-underflowed = Extended.either(lambda x: split(x)[0] == 0, lambda x: x < smallest_exact(x))
-
-
-@intrinsic
-def one_for(typing: Any, array: Any, extended: Any) -> Any:
-    """Ones in the precision of `array`: plain lanes if `extended` is None, and extended ones otherwise."""
-    is_plain = extended == types.none
-    kind = Lanes(array.dtype) if is_plain else Extended(types.float64)
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        vector = context.get_value_type(Lanes(kind.dtype))
-        return assemble(builder, [vector(1.0)] if is_plain else [vector(1.0), vector(0.0)])
-
-    return kind(array, extended), emit
+lift = either(Extended, lambda x, like: _normalise(x, x - x), lambda x, like: x)
+plain = either(Extended, lambda x: split(x)[0] * power_of_two(np.minimum(split(x)[1], 1000)), lambda x: x)
+exp_like = either(Extended, lambda x, like: _join(*split_exp(x)), lambda x, like: exp(x))
+log_of = either(Extended, lambda x: log(split(x)[0]) + LN2 * split(x)[1], lambda x: log(x))
+underflowed = either(Extended, lambda x: split(x)[0] == 0, lambda x: x < smallest_exact(x))
+# Ones, from plain zeros: extended if the flag is True, and plain if it is None.
+one_like = either(types.Boolean, lambda zero, flag: _join(zero + 1, zero), lambda zero, flag: zero + 1)

@@ -5,6 +5,7 @@ The loops over wires and arcs are too short and too indirect for LLVM to vectori
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,8 @@ def broadcast(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes)
     if isinstance(source, Lanes):
         return value
     blank = context.get_value_type(lanes)(ir.Undefined)
-    first = builder.insert_element(
-        blank, context.cast(builder, value, source, lanes.dtype), cgutils.int32_t(0)
-    )
+    scalar = context.cast(builder, value, source, lanes.dtype)
+    first = builder.insert_element(blank, scalar, cgutils.int32_t(0))
     return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, WIDTH)(None))
 
 
@@ -139,10 +139,26 @@ def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def zero_for(typing: Any, array: Any) -> Any:
-    """Lanes of zeros in the precision of an ordinary array."""
-    lanes = Lanes(array.dtype)
-    return lanes(array), lambda context, *_: context.get_constant_null(lanes)
+def constant(typing: Any, like: Any, value: Any) -> Any:
+    """`value` in every lane, like the elements of the array `like`, or in their precision if scalar."""
+    lanes = like.dtype if isinstance(like.dtype, Lanes) else Lanes(like.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = broadcast(context, builder, values[1], value, Lanes(lanes.dtype))
+        return assemble(builder, [vector] if type(lanes) is Lanes else [vector, vector.type(None)])
+
+    return lanes(like, value), emit
+
+
+@intrinsic
+def is_zero(typing: Any, x: Any) -> Any:
+    """Whether every part of every lane is 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        flags = [builder.fcmp_unordered("!=", part, part.type(None)) for part in parts(builder, values[0])]
+        return cgutils.is_null(builder, builder.bitcast(reduce(builder.or_, flags), ir.IntType(WIDTH)))
+
+    return types.boolean(x), emit
 
 
 @intrinsic
@@ -156,9 +172,8 @@ def with_lane(typing: Any, x: Any, index: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         indices = ir.VectorType(cgutils.int32_t, WIDTH)(list(range(WIDTH)))
-        chosen = builder.icmp_signed(
-            "==", indices, broadcast(context, builder, values[1], index, Lanes(types.int32))
-        )
+        wanted = broadcast(context, builder, values[1], index, Lanes(types.int32))
+        chosen = builder.icmp_signed("==", indices, wanted)
         return builder.select(chosen, broadcast(context, builder, values[2], value, x), values[0])
 
     return x(x, index, value), emit

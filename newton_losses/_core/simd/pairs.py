@@ -1,12 +1,16 @@
 """Numbers of two parts, which stand in for plain lanes so that one kernel source serves both."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from numba import types
 from numba.extending import intrinsic, overload, register_model
 
+from ..launcher import inline
 from .lanes import Lanes, LanesModel, assemble, parts
+
+_overload = partial(overload, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)
 
 
 class Pair(Lanes):
@@ -25,22 +29,21 @@ class Pair(Lanes):
         return intrinsic(lambda typing, first, second: (cls(first.dtype)(first, first), emit))
 
     @classmethod
-    def define(
-        cls, function: Any, paired: Callable[..., Any], plain: Callable[..., Any] | None = None
-    ) -> None:
-        """Teach Numba `function`. The type of the last argument chooses the implementation."""
-        register = overload(function, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)
-        register(lambda *kinds: paired if isinstance(kinds[-1], cls) else plain)
+    def define(cls, function: Any, formula: Callable[..., Any]) -> None:
+        """Teach Numba a function of two such numbers, by a formula of their four parts."""
+        compiled = inline(formula)
+        by_parts = lambda a, b: compiled(*(split(a) + split(b)))  # noqa: E731
+        _overload(function)(lambda *kinds: by_parts if isinstance(kinds[0], cls) else None)
 
-    @classmethod
-    def either(cls, paired: Callable[..., Any], plain: Callable[..., Any]) -> Any:
-        """A new function, for such numbers and for plain lanes."""
 
-        def function(*args: Any) -> Any:
-            raise NotImplementedError("only compiled code can call this")
+def either(kind: type, if_so: Callable[..., Any], otherwise: Callable[..., Any]) -> Any:
+    """A function that compiles to `if_so` where its last argument is of this kind."""
 
-        cls.define(function, paired, plain)
-        return function
+    def function(*args: Any) -> Any:
+        raise NotImplementedError("only compiled code can call this")
+
+    _overload(function)(lambda *kinds: if_so if isinstance(kinds[-1], kind) else otherwise)
+    return function
 
 
 @intrinsic

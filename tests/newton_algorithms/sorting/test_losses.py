@@ -97,7 +97,7 @@ def test_shapes_reductions_and_half_precision(make):
     assert_close((make()(x, labels), make(reduction="sum")(x, labels)), (each.mean(), each.sum()))
     assert_close(make()(x.bfloat16(), labels.bfloat16()), make()(x.bfloat16().float(), labels).bfloat16())
     assert [make()(x[..., :n], labels[..., :n]).item() for n in (0, 1)] == [0, 0]
-    with pytest.raises(ValueError, match="labels have shape"):
+    with pytest.raises(ValueError, match="labels must have shape"):
         make()(x, labels[..., :3])
 
 

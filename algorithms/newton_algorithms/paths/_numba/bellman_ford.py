@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from newton_losses._core.launcher import Kernel, count_workers, helper, tasks_of
-from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.lanes import WIDTH
+from newton_losses._core.launcher import Kernel, count_workers, tasks_of
+from newton_losses._core.simd import Arrays
+from newton_losses._core.simd.dual import as_lanes
+from newton_losses._core.simd.lanes import WIDTH, zeros
 
 from .._definition import FAR, Problem
-from .sweeps import WEIGHTS, Graph, relax, relax_adjoint, trace, trace_adjoint
+from .sweeps import Graph, relax, relax_adjoint, trace, trace_adjoint
 
 # β, the number of sweeps, the most steps of the walk back, whether that halts, and whether to differentiate.
 Settings = tuple[float, int, int, bool, bool]
@@ -34,46 +35,33 @@ def derivatives(
 
     graph = starts, tails, slots, source, target, source if is_grid else size
     settings = problem.sharpness, problem.steps, problem.trace_steps, problem.is_while, cotangent is not None
-    distances = np.empty((blocks, WIDTH), dtype)
     workers = count_workers(blocks, 0.004 * blocks * problem.steps * len(tails))
-    _solve(workers, graph, settings, (arrays[:, :, :, 0] if parts == 1 else arrays, distances))
+    distances = np.empty((blocks, 1, parts, WIDTH), dtype)
+    _solve(workers, graph, settings, tuple(x[..., 0, :] if parts == 1 else x for x in (arrays, distances)))
 
-    result, gradient = (
-        arrays[2:, :, :size, -1].transpose(0, 1, 3, 2).reshape(2, blocks * WIDTH, size)[:, :rows]
-    )
-    reached = distances.reshape(-1)[:rows] < FAR
-    return torch.from_numpy(result.copy()), torch.from_numpy(gradient.copy()), torch.from_numpy(reached)
+    found = arrays[2:, :, :size, -1].transpose(0, 1, 3, 2).reshape(2, blocks * WIDTH, size)[:, :rows]
+    reached = distances[:, 0, 0].reshape(-1)[:rows] < FAR
+    return torch.from_numpy(found[0].copy()), torch.from_numpy(found[1].copy()), torch.from_numpy(reached)
 
 
 @Kernel
 def _solve(worker: int, workers: int, graph: Graph, settings: Settings, outputs: Arrays) -> None:
-    for block in tasks_of(worker, workers, len(outputs[1])):
-        _solve_block(graph, settings, outputs[0], outputs[1], block)
-
-
-@helper
-def _solve_block(graph: Graph, settings: Settings, arrays: Array, distances: Array, block: int) -> None:
-    sharpness, steps, trace_steps, is_while, backward = settings
-    costs, cotangents = arrays[0, block], arrays[1, block]
-    results, d_costs = arrays[2, block], arrays[3, block]
-    nodes, arcs, lanes, dtype = len(graph[0]) - 1, len(graph[1]), costs.shape[1:], costs.dtype
-    state = nodes + 2 * len(costs) + 1
-    per_arc = np.zeros((3, arcs, *lanes), dtype)
-    weights, loop = per_arc[WEIGHTS], (sharpness, is_while)
-
-    history = np.empty((steps + 1 if backward else 2, nodes, *lanes), dtype)
-    relax(graph, costs, sharpness, steps, history, per_arc)
-    distance = history[steps % len(history), graph[4]].reshape(-1)
-    for lane in range(WIDTH):
-        distances[block, lane] = distance[lane]
-
-    if is_while or not backward:  # the While loop's length must be known before its history is allocated
-        trace_steps = trace(graph, weights, loop, trace_steps, np.empty((2, state, *lanes), dtype), results)
-    if backward:
-        trail, d_trail = (
-            np.empty((trace_steps + 1, state, *lanes), dtype),
-            np.zeros((2, state, *lanes), dtype),
-        )
-        trace_steps = trace(graph, weights, loop, trace_steps, trail, results)
-        trace_adjoint(graph, per_arc, loop, trail[: trace_steps + 1], cotangents, d_trail)
-        relax_adjoint(graph, costs, sharpness, history, per_arc, np.zeros((2, nodes, *lanes), dtype), d_costs)
+    (sharpness, steps, most_steps, is_while, backward), (arrays, distances) = settings, outputs
+    nodes, loop = len(graph[0]) - 1, (sharpness, is_while)
+    for block in tasks_of(worker, workers, len(distances)):
+        costs, cotangents = as_lanes(arrays[0, block]), as_lanes(arrays[1, block])
+        results, gradients = as_lanes(arrays[2, block]), as_lanes(arrays[3, block])
+        history, state = zeros((steps + 1 if backward else 2, nodes), costs[0]), nodes + 2 * len(costs) + 1
+        weights = relax(graph, costs, sharpness, steps, history)
+        as_lanes(distances[block])[0] = history[steps % len(history), graph[4]]
+        length = most_steps
+        if is_while or not backward:  # the While loop's length must be known before its history is allocated
+            length = trace(graph, weights, loop, length, zeros((2, state), costs[0]), results)
+        if backward:
+            trail = zeros((length + 1, state), costs[0])
+            length = trace(graph, weights, loop, length, trail, results)
+            d_weights = trace_adjoint(graph, weights, loop, trail[: length + 1], cotangents)
+            for slot, gradient in enumerate(
+                relax_adjoint(graph, costs, sharpness, history, weights, d_weights)
+            ):
+                gradients[slot] = gradient

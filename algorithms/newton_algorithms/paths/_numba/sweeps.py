@@ -7,14 +7,12 @@ a derivative of ⟨cotangent, result⟩.
 from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Vector, Vectors
 from newton_losses._core.simd.dual import decay
-from newton_losses._core.simd.lanes import where
-from newton_losses._core.simd.pointers import constant, is_zero, pointer
+from newton_losses._core.simd.lanes import constant, is_zero, where, zeros
 
 from .._definition import FAR, HALT
 
 Graph = tuple[Array, Array, Array, int, int, int]  # starts, tails, slots, source, target, the source's slot
 Loop = tuple[float, bool]  # β, and whether the walk back halts softly
-WEIGHTS, OFFERS, D_WEIGHTS = range(3)  # the rows of `per_arc`
 
 _NEGLIGIBLE = 1e-20  # mass below this is dropped before it becomes subnormal
 
@@ -40,16 +38,16 @@ def _soft_minimum(arcs: tuple, v: int, distance: Vectors, beta: Vector, far: Vec
 
 
 @helper
-def relax(graph: Graph, costs: Array, sharpness: float, steps: int, history: Array, per_arc: Array) -> None:
-    """Sweep the distances `steps` times, and leave the last sweep's π in `per_arc`."""
-    starts, source, cost, weight = pointer(graph[0]), graph[3], pointer(costs), pointer(per_arc[WEIGHTS])
-    arcs = starts, pointer(graph[1]), pointer(graph[2]), cost, pointer(per_arc[OFFERS]), weight
+def relax(graph: Graph, cost: Vectors, sharpness: float, steps: int, history: Vectors) -> Vectors:
+    """Sweep the distances `steps` times, and return the last sweep's π."""
+    starts, tails, slots, source = graph[:4]
     zero, beta, far = constant(cost, 0.0), constant(cost, sharpness), constant(cost, FAR)
-    nodes, after = history.shape[1], pointer(history[0])
+    nodes, after, weight = history.shape[1], history[0], zeros(len(tails), zero)
+    arcs = starts, tails, slots, cost, zeros(len(tails), zero), weight
     for v in range(nodes):
         after[v] = zero if v == source else far
     for t in range(1, steps + 1):
-        before, after = after, pointer(history[t % len(history)])
+        before, after = after, history[t % len(history)]
         after[source] = zero
         for v in range(nodes):
             if v != source:
@@ -57,25 +55,18 @@ def relax(graph: Graph, costs: Array, sharpness: float, steps: int, history: Arr
                 if t == steps:
                     for a in range(starts[v], starts[v + 1]):
                         weight[a] = weight[a] * scale
+    return weight
 
 
 @helper
 def relax_adjoint(
-    graph: Graph,
-    costs: Array,
-    sharpness: float,
-    history: Array,
-    per_arc: Array,
-    d_distances: Array,
-    d_costs: Array,
-) -> None:
-    """Carry the derivatives by the weights back through the sweeps into `d_costs`."""
-    starts, tails, slots, source = pointer(graph[0]), pointer(graph[1]), pointer(graph[2]), graph[3]
-    cost, offer, weight = pointer(costs), pointer(per_arc[OFFERS]), pointer(per_arc[WEIGHTS])
-    arcs = starts, tails, slots, cost, offer, weight
-    d_weight, d_cost = pointer(per_arc[D_WEIGHTS]), pointer(d_costs)
+    graph: Graph, cost: Vectors, sharpness: float, history: Vectors, weight: Vectors, d_weight: Vectors
+) -> Vectors:
+    """Carry `d_weight` back through the sweeps to the costs. Overwrites `weight`."""
+    (starts, tails, slots, source), nodes = graph[:4], history.shape[1]
     zero, beta, far = constant(cost, 0.0), constant(cost, sharpness), constant(cost, FAR)
-    nodes, d_before, d_after = history.shape[1], pointer(d_distances[0]), pointer(d_distances[1])
+    offer, d_before, d_after = zeros(len(tails), zero), zeros(nodes, zero), zeros(nodes, zero)
+    arcs, d_cost = (starts, tails, slots, cost, offer, weight), zeros(len(cost), zero)
 
     for v in range(nodes):
         d_mean = zero
@@ -87,7 +78,7 @@ def relax_adjoint(
             d_cost[slots[a]] += d_offer
 
     for t in range(len(history) - 3, -1, -1):
-        before, d_before, d_after = pointer(history[t]), d_after, d_before
+        before, d_before, d_after = history[t], d_after, d_before
         for v in range(nodes):
             d_mean, d_after[v] = d_after[v], zero
             if v == source or is_zero(d_mean):
@@ -98,21 +89,21 @@ def relax_adjoint(
                 d_offer = d_mean * (weight[a] - beta * (weight[a] * (offer[a] - mean)))
                 d_before[tails[a]] += d_offer
                 d_cost[slots[a]] += d_offer
+    return d_cost
 
 
 @inline
-def _state(history: Array, t: int, nodes: int, size: int) -> tuple[Vectors, ...]:
+def _state(history: Vectors, t: int, nodes: int, size: int) -> tuple[Vectors, ...]:
     """Step t's p per node, 1 − Y per slot, the flow through each slot that led here, and R."""
     row = history[t % len(history)]
-    return pointer(row), pointer(row[nodes:]), pointer(row[nodes + size :]), pointer(row[nodes + 2 * size :])
+    return row, row[nodes:], row[nodes + size :], row[nodes + 2 * size :]
 
 
 @helper
-def trace(graph: Graph, weights: Array, loop: Loop, steps: int, history: Array, results: Array) -> int:
-    """Send a unit of mass back from the target, fill `results`, and return how many steps mattered."""
-    starts, tails, slots = pointer(graph[0]), pointer(graph[1]), pointer(graph[2])
-    (source, target, source_slot), (sharpness, is_while) = graph[3:], loop
-    weight, result, nodes, size = pointer(weights), pointer(results), len(graph[0]) - 1, len(results)
+def trace(graph: Graph, weight: Vectors, loop: Loop, steps: int, history: Vectors, result: Vectors) -> int:
+    """Send a unit of mass back from the target, fill `result`, and return how many steps mattered."""
+    (starts, tails, slots, source, target, source_slot), (sharpness, is_while) = graph, loop
+    nodes, size = len(starts) - 1, len(result)
     zero, one, beta = constant(weight, 0.0), constant(weight, 1.0), constant(weight, sharpness)
 
     mass, unvisited, flow, running = _state(history, 0, nodes, size)
@@ -152,17 +143,13 @@ def trace(graph: Graph, weights: Array, loop: Loop, steps: int, history: Array, 
 
 
 @helper
-def trace_adjoint(
-    graph: Graph, per_arc: Array, loop: Loop, history: Array, cotangents: Array, d_history: Array
-) -> None:
-    """Carry `cotangents` back through the whole `history` of `trace`, into derivatives by the weights."""
-    starts, tails, slots = pointer(graph[0]), pointer(graph[1]), pointer(graph[2])
-    (source, _, source_slot), (sharpness, is_while) = graph[3:], loop
-    weight, d_weight, cotangent = pointer(per_arc[WEIGHTS]), pointer(per_arc[D_WEIGHTS]), pointer(cotangents)
-    nodes, size = len(graph[0]) - 1, len(cotangents)
+def trace_adjoint(graph: Graph, weight: Vectors, loop: Loop, history: Vectors, cotangent: Vectors) -> Vectors:
+    """Carry `cotangent` back through the whole `history` of `trace` to the weights."""
+    (starts, tails, slots, source, _, source_slot), (sharpness, is_while) = graph, loop
+    nodes, size = len(starts) - 1, len(cotangent)
     zero, one, beta = constant(weight, 0.0), constant(weight, 1.0), constant(weight, sharpness)
-    d_mass, d_unvisited, d_flow, _ = _state(d_history, 0, nodes, size)
-    d_last_mass, d_running = pointer(d_history[1]), zero
+    d_mass, d_last_mass, d_weight = zeros(nodes, zero), zeros(nodes, zero), zeros(len(tails), zero)
+    d_unvisited, d_flow, d_running = zeros(size, zero), zeros(size, zero), zero
 
     for t in range(len(history) - 1, 0, -1):
         last_mass, last_unvisited, _, last_running = _state(history, t - 1, nodes, size)
@@ -186,3 +173,4 @@ def trace_adjoint(
             d_last_mass[v] = d_p
         d_last_mass[source] = d_flow[source_slot]
         d_mass, d_last_mass = d_last_mass, d_mass
+    return d_weight

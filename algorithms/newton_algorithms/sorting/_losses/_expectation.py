@@ -1,37 +1,44 @@
 """The fused route for a loss of each item's expected weight: a method's kernel, then the formula's."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._backends import find_kernel
+from ..._backends import kernels
 from .._operation import Operation, pack_finite
 from .._padding import Packed
-from .._rank_weights import tabulate_full
-from ._fusion import Derivatives
+from .._rank_weights import RankWeights, tabulate_full
+from ._list_loss import Derivatives
 
 _ENTRIES_AT_ONCE = 2**16  # of the lists' Hessians, so that the work stays in the cache
 
 
-def evaluate_expectation(
-    formula: str, operation: Operation, x: Tensor, labels: Tensor, mask: Tensor | None, order: int
-) -> Derivatives | None:
-    """An `Evaluate`, given the name of the formula's kernel."""
-    kernel = find_kernel("sorting", formula, x)
-    if kernel is None or isinstance(operation.temperature, Tensor) or labels.requires_grad:
-        return None
-    if order == 2 and operation.method.expectation_hessian is None:
-        return None
-    lists = pack_finite(x.clone() if order == 2 else x, mask)  # the Hessian is asked for later
-    if lists is None or (linearised := operation.linearise(lists, *operation.weights(lists))) is None:
-        return None
-    values, pull_back = linearised
-    if (found := kernel(values, labels, mask, tabulate_full(operation.weigh, x.shape[1], x.dtype))) is None:
-        return None
-    losses, slopes, curvatures = found
-    hessian_sum = partial(_hessian_sum, operation, lists, slopes, curvatures)
-    return losses, pull_back(slopes) if order else slopes, hessian_sum
+def expectation_kernel(formula: str, weights_of: Callable[[Any], RankWeights]) -> Callable[..., Any]:
+    """What `fused_by` takes, given the name of the formula's kernel and the loss's weights on the ranks."""
+
+    def evaluate(
+        loss: Any, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
+    ) -> Derivatives | None:
+        kernel = kernels("sorting", x.device.type).get(formula)
+        operation = loss._operation("expectation", weights_of(loss))
+        if kernel is None or isinstance(loss.temperature, Tensor) or labels.requires_grad:
+            return None
+        if order == 2 and operation.method.expectation_hessian is None:
+            return None
+        lists = pack_finite(x.clone() if order == 2 else x, mask)  # the Hessian is asked for later
+        if lists is None or (linearised := operation.linearise(lists, *operation.weights(lists))) is None:
+            return None
+        (values, pull_back), weights = linearised, tabulate_full(operation.weigh, x.shape[1], x.dtype)
+        if (found := kernel(values, labels, mask, weights, scale)) is None:
+            return None
+        losses, slopes, curvatures = found
+        hessian_sum = partial(_hessian_sum, operation, lists, slopes, curvatures)
+        return losses, pull_back(slopes) if order else slopes, hessian_sum
+
+    return evaluate
 
 
 def _hessian_sum(

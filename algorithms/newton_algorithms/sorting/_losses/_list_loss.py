@@ -1,20 +1,54 @@
 """What the losses on lists have in common: their options, their checks, and their shapes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
+from newton_losses._core.autograd import fused
 from newton_losses._core.torch_private import is_concrete
 
-from .._methods import Method, Temperature, choose_method
+from .._methods import Temperature, choose_method
 from .._operation import Operation
 from .._padding import check_mask
 from .._rank_weights import RankWeights
-from ._fusion import Derivatives
 
 _Lists = tuple[Tensor, Tensor, Tensor | None]
+# Each list's loss and gradient, and the function from a weight for each list to Σ wᵢHᵢ.
+Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
+
+
+def fused_by(evaluate: Callable[..., Derivatives | None]) -> Callable[[Callable[..., Tensor]], Any]:
+    """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
+
+    `evaluate` takes the formula's arguments, the highest order of derivative wanted, and a factor for the
+    losses and gradients. It may return None.
+    """
+
+    def decorate(formula: Callable[..., Tensor]) -> Any:
+        def losses(
+            loss: Any, x: Tensor, labels: Tensor, mask: Tensor | None, reduction: str = "none"
+        ) -> Tensor:
+            def definition(x: Tensor) -> Tensor:
+                return reduce(formula(loss, x, labels, mask), reduction)
+
+            def pull_back(cotangent: Tensor) -> Tensor:
+                return gradients * (cotangent.unsqueeze(1) if reduction == "none" else cotangent)
+
+            order, reduced = int(x.requires_grad and torch.is_grad_enabled()), reduction != "none"
+            scale = 1 / x.shape[0] if reduction == "mean" else 1.0
+            if not is_concrete(x) or (found := evaluate(loss, x, labels, mask, order, scale)) is None:
+                return definition(x)
+            values, gradients, _ = found
+            return fused(x, (values.sum() if reduced else values, pull_back), definition)
+
+        losses.evaluate = evaluate  # type: ignore[attr-defined]
+        return losses
+
+    return decorate
 
 
 class ListLoss(nn.Module):
@@ -41,26 +75,18 @@ class ListLoss(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.method!r}, temperature={self.temperature}, distribution={self.distribution!r}"
 
-    def _method(self) -> Method:
-        return choose_method(self.method, self.temperature, self.distribution)
-
-    def _expectation(self, weigh: RankWeights) -> Operation:
-        """Gives each item the mean of the ranks' weights over its soft ranks."""
-        return Operation.of("expectation", (self.method, self.temperature, self.distribution), weigh)
+    def _operation(self, name: str, weigh: RankWeights | None = None, *options: int) -> Operation:
+        return Operation(name, (self.method, self.temperature, self.distribution), weigh, *options)
 
     def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the labels, shaped like the scores."""
-        if labels.shape != scores.shape:
-            raise ValueError(
-                f"labels have shape {tuple(labels.shape)}, but scores have {tuple(scores.shape)}"
-            )
+        check_shape("labels", labels, scores.shape)
         return labels
 
     def _lists(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> _Lists:
         """Check the arguments, and give them one batch axis."""
         if scores.ndim == 0:
             raise ValueError("scores must have an axis for the list; got a scalar")
-        check_real("labels", labels)
         labels, mask = self._check(scores, labels), check_mask(mask, scores)
         if scores.ndim == 2:
             return scores, labels, mask
@@ -94,7 +120,7 @@ class ListLoss(nn.Module):
         scores, evaluate = promote("scores", scores)[0], getattr(self._losses, "evaluate", None)
         if evaluate is None or not is_concrete(scores) or not scores.numel():
             return None
-        found = evaluate(self, *self._lists(scores, labels, mask), 2)
+        found = evaluate(self, *self._lists(scores, labels, mask), 2, 1.0)
         if found is None or scores.ndim == 2:
             return found
         return found[0].view(scores.shape[:-1]), found[1].view(scores.shape), found[2]

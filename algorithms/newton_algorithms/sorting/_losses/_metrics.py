@@ -11,21 +11,18 @@ from newton_losses._core.torch_private import is_concrete
 from .._methods import Temperature
 from .._padding import masked
 from .._rank_weights import Discount, own_rank
-from ._expectation import evaluate_expectation
-from ._fusion import fused_by
-from ._list_loss import ListLoss
+from ._expectation import expectation_kernel
+from ._list_loss import ListLoss, fused_by
 
 
 def _average_ranks(labels: Tensor, mask: Tensor | None) -> Tensor:
     """Ranks from 1 among the real items of each list (B, n). Ties get their mean, and a NaN stays NaN."""
     keys = labels.detach() if labels.is_floating_point() else labels.double()
     keys = keys.float() if keys.element_size() < 4 else keys
-    keys = masked(keys.clamp(max=torch.finfo(keys.dtype).max), mask, math.inf)
-    ordered, order = keys.sort(1)
-    runs = torch.nn.functional.pad((ordered[:, 1:] != ordered[:, :-1]).cumsum(1), (1, 0))
-    sizes = torch.zeros_like(runs).scatter_add(1, runs, torch.ones_like(runs))
-    means = (sizes.cumsum(1) - (sizes - 1) / 2).gather(1, runs).to(keys.dtype)
-    return torch.where(keys.isnan(), keys, keys.scatter(1, order, means))
+    keys = masked(keys.clamp(max=torch.finfo(keys.dtype).max), mask, math.inf).contiguous()
+    ordered = keys.sort(1)[0]
+    lower, not_higher = (torch.searchsorted(ordered, keys, side=side) for side in ("left", "right"))
+    return torch.where(keys.isnan(), keys, (lower + 1 + not_higher).to(keys.dtype) / 2)
 
 
 class NDCGLoss(ListLoss):
@@ -62,7 +59,7 @@ class NDCGLoss(ListLoss):
         super().__init__(method, temperature, distribution, reduction)
         self.k = k
 
-    @fused_by(lambda loss, *lists: evaluate_expectation("ndcg", loss._expectation(Discount(loss.k)), *lists))
+    @fused_by(expectation_kernel("ndcg", lambda loss: Discount(loss.k)))
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         grades, n = masked(labels.to(scores.dtype), mask), scores.shape[1]
         if not (grades.is_cpu and is_concrete(grades)):
@@ -74,7 +71,7 @@ class NDCGLoss(ListLoss):
         ranks = torch.arange(1, n + 1, dtype=scores.dtype, device=scores.device)
         ideal = (gains.sort(1)[0] * Discount(self.k)(ranks, n)).sum(1)
         graded = masked(grades != best, mask, False).any(1)
-        reached = (gains * self._expectation(Discount(self.k)).apply(scores, mask)).sum(1)
+        reached = (gains * self._operation("expectation", Discount(self.k)).apply(scores, mask)).sum(1)
         return graded * (1 - reached / torch.where(graded, ideal, 1))
 
 
@@ -106,10 +103,12 @@ class SpearmanLoss(ListLoss):
     ) -> None:
         super().__init__(method, temperature, distribution, reduction)
 
-    @fused_by(lambda loss, *lists: evaluate_expectation("spearman", loss._expectation(own_rank), *lists))
+    @fused_by(expectation_kernel("spearman", lambda loss: own_rank))
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         truth = _average_ranks(labels, mask).to(scores.dtype)
         length = scores.shape[1] if mask is None else mask.sum(1, keepdim=True)
         variation = masked(truth - (length + 1) / 2, mask).square().sum(1)
-        error = masked(self._expectation(own_rank).apply(scores, mask) - truth, mask).square().sum(1)
+        error = (
+            masked(self._operation("expectation", own_rank).apply(scores, mask) - truth, mask).square().sum(1)
+        )
         return error * ((variation > 0) / (2 * variation.clamp(min=0.25)))

@@ -1,21 +1,19 @@
 """The cross-entropy between a relaxed permutation matrix and the true one."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from newton_losses._core.autograd import Linearised, with_own_gradient
 
-from ..._backends import find_kernel
+from ..._backends import kernels
 from .._memory import check_memory
 from .._methods import Temperature, require_matrix
 from .._methods._distributions import LOG_ZERO, log_sum_exp
 from .._operation import temperature_factor
-from .._padding import Packed, masked, pack
-from ._fusion import Derivatives, fused_by
-from ._list_loss import ListLoss
+from .._padding import masked, pack
+from ._list_loss import Derivatives, ListLoss, fused_by
 
 
 def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
@@ -33,35 +31,17 @@ def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
     return torch.where(right, log_mass, log_complement).sum((1, 2)), pull_back
 
 
-def pack_counted(scores: Tensor, mask: Tensor | None) -> Packed:
-    """The items that count, which are real and not infinite, for a kernel."""
-    kernel = find_kernel("sorting", "pack", scores)
-    return pack(scores, masked(scores.isinf(), mask, True))[0] if kernel is None else kernel(scores, mask)[0]
-
-
-def _evaluate(
-    loss: ListLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int
+def cross_entropy(
+    loss: ListLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
 ) -> Derivatives | None:
-    return cross_entropy(loss, pack_counted(x, mask), labels, order)
-
-
-def cross_entropy(loss: ListLoss, lists: Packed, labels: Tensor, order: int) -> Derivatives | None:
     """`RankingLoss` by a back end, if one has a kernel for the method."""
-    method, temperature = loss._method(), loss.temperature
-    if (kernel := find_kernel("sorting", (type(method), "ranking_loss"), lists.x)) is None:
-        return None
-    if order == 2 and isinstance(temperature, Tensor):  # only `forward` scales the scores
-        if temperature.requires_grad:
+    method = loss._operation("log_mass").method
+    if order == 2 and isinstance(loss.temperature, Tensor):  # only `forward` scales the scores
+        if loss.temperature.requires_grad:
             return None
-        method = replace(method, temperature=temperature.item())
-    check_memory(method, "loss", lists.x, fused=True)
-    losses, gradients, hessian_sum = kernel(method, lists, labels, order > 0)
-
-    def checked_hessian_sum(weights: Tensor) -> Tensor:
-        check_memory(method, "hessian", lists.x, fused=True)
-        return hessian_sum(weights)
-
-    return losses, gradients, checked_hessian_sum
+        method.temperature = loss.temperature.item()
+    kernel = kernels("sorting", x.device.type).get((type(method), "ranking_loss"))
+    return None if kernel is None else kernel(method, x, labels, mask, order > 0, scale)
 
 
 class RankingLoss(ListLoss):
@@ -96,9 +76,9 @@ class RankingLoss(ListLoss):
         require_matrix(method, "RankingLoss", "SpearmanLoss or NDCGLoss")
         super().__init__(method, temperature, distribution, reduction)
 
-    @fused_by(_evaluate)
+    @fused_by(cross_entropy)
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        method, n = self._method(), scores.shape[1]
+        method, n = self._operation("log_mass").method, scores.shape[1]
         check_memory(method, "loss", scores, fused=False)
         lists, absent = pack(scores, masked(scores.isinf(), mask, True))
         x, count, labels, real = lists.x, lists.count, lists.to_slots(labels), ~absent
@@ -114,6 +94,6 @@ class RankingLoss(ListLoss):
 
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         if isinstance(self.temperature, Tensor):
-            mask, method = masked(~scores.isinf(), mask, False), self._method()
+            mask, method = masked(~scores.isinf(), mask, False), self._operation("log_mass").method
             scores = masked(scores, mask) * temperature_factor(method, "log_mass", self.temperature, scores)
         return super()._reduced(scores, labels, mask)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._methods import Temperature
 from .._padding import masked
-from ._fusion import Derivatives, fused_by
-from ._ranking import RankingLoss, cross_entropy, pack_counted
+from ._list_loss import Derivatives, fused_by
+from ._ranking import RankingLoss, cross_entropy
 
 
 def _knee(counts: Tensor) -> Tensor:
@@ -18,23 +18,27 @@ def _knee(counts: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _knees(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _knee(torch.arange(n + 1, dtype=dtype, device=device))
+def _knees(n: int, scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each count. Scaling both the loss and the knee scales the result."""
+    return scale * _knee(torch.arange(n + 1, dtype=dtype, device=device))
 
 
 def _level_off(losses: Tensor, knee: Tensor) -> Tensor:
     return knee * torch.atan(losses / knee)
 
 
+def _counts(x: Tensor, mask: Tensor | None) -> Tensor:
+    return masked(~x.isinf(), mask, False).sum(1)
+
+
 def _evaluate(
-    loss: RankingLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int
+    loss: RankingLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
 ) -> Derivatives | None:
     """The chain rule on the cross-entropy's kernel."""
-    lists = pack_counted(x, mask)
-    if (found := cross_entropy(loss, lists, labels, order)) is None:
+    if (found := cross_entropy(loss, x, labels, mask, order, scale)) is None:
         return None
     losses, gradients, hessian_sum = found
-    knee = _knees(x.shape[1], x.dtype, x.device).take(lists.count.squeeze(1))
+    knee = _knees(x.shape[1], scale, x.dtype, x.device).take(_counts(x, mask))
     slope = (knee / losses.hypot(knee)).square_()
     gradients = gradients * slope.unsqueeze(1)
 
@@ -73,5 +77,6 @@ class RobustRankingLoss(RankingLoss):
 
     @fused_by(_evaluate)
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        counts = masked(scores.isfinite(), mask, False).sum(1).to(scores.dtype)
-        return _level_off(super()._losses(scores, labels, mask), _knee(counts))
+        return _level_off(
+            super()._losses(scores, labels, mask), _knee(_counts(scores, mask).to(scores.dtype))
+        )

@@ -8,7 +8,6 @@ from newton_losses._core.torch_private import is_concrete
 
 from .._methods import Temperature, require_matrix
 from .._methods._distributions import LOG_ZERO
-from .._operation import Operation
 from .._padding import masked
 from .._rank_weights import AmongTop
 from ._list_loss import ListLoss
@@ -52,7 +51,7 @@ class TopKLoss(ListLoss):
         self.k = k
 
     def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
-        if labels.shape != scores.shape[:-1]:
+        if not isinstance(labels, Tensor) or labels.is_complex() or labels.shape != scores.shape[:-1]:
             return super()._check(scores, labels)
         if labels.is_floating_point() or labels.dtype == torch.bool:
             raise TypeError(f"class indices must be integers; got {labels.dtype}")
@@ -67,6 +66,5 @@ class TopKLoss(ListLoss):
 
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         true = masked(labels.to(scores.dtype), mask).clamp(-1, 1).abs().ceil()  # keeps a NaN
-        log_top = Operation("log_top", self._method(), self.temperature, AmongTop(self.k), (self.k,))
-        logs = log_top.apply(scores, mask).clamp(LOG_ZERO, 0)
+        logs = self._operation("log_top", AmongTop(self.k), self.k).apply(scores, mask).clamp(LOG_ZERO, 0)
         return (logs * true).sum(1) / -true.sum(1).clamp(min=1)

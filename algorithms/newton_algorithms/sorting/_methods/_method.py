@@ -41,15 +41,17 @@ class Method:
 
     def footprint(self, operation: str, n: int) -> int:
         """About how many numbers the definition and its gradient hold for one list."""
-        return 8 * n * n
+        return 8 * n * (1 if operation == "log_top" else n)
 
-    def logits(self, x: Tensor, count: Tensor) -> Tensor:
-        """(B, rank, item). Each row of P is their softmax over the real items."""
+    def logits(self, x: Tensor, count: Tensor, ranks: Tensor) -> Tensor:
+        """(B, rank, item), for `ranks` (B or 1, rank) counted from 0. A row of P is their softmax."""
         raise NotImplementedError
 
-    def log_matrix(self, x: Tensor, count: Tensor) -> Tensor:
-        real = torch.arange(x.shape[1], device=x.device) < count
-        return torch.where(real.unsqueeze(2), log_softmax(self.logits(x, count), real), LOG_ZERO)
+    def log_matrix(self, x: Tensor, count: Tensor, ranks: Tensor | None = None) -> Tensor:
+        items = torch.arange(x.shape[1], device=x.device).unsqueeze(0)
+        ranks = items if ranks is None else ranks
+        logits = torch.where((items < count).unsqueeze(1), self.logits(x, count, ranks), LOG_ZERO)
+        return torch.where((ranks < count).unsqueeze(2), logits.log_softmax(2), LOG_ZERO)
 
     def matrix(self, x: Tensor, count: Tensor) -> Tensor:
         """P, as (B, rank, item)."""
@@ -65,8 +67,10 @@ class Method:
 
     def log_top(self, x: Tensor, count: Tensor, weights: Tensor, k: int) -> Tensor:
         """The log of wᵀP, for weights that are zero below the last k ranks."""
-        log_weights = weights.log().clamp(min=LOG_ZERO).unsqueeze(2)
-        return log_sum_exp(self.log_matrix(x, count) + log_weights, 1).squeeze(1)
+        ranks = count - 1 - torch.arange(min(k, x.shape[1]), device=x.device)
+        log_weights = (weights.gather(1, ranks.clamp(min=0)) * (ranks >= 0)).log().clamp(min=LOG_ZERO)
+        log_p = self.log_matrix(x, count, ranks.clamp(min=0))
+        return log_sum_exp(log_p + log_weights.unsqueeze(2), 1).squeeze(1)
 
     def log_mass(self, x: Tensor, count: Tensor, groups: Tensor) -> Tensor:
         """The log of each rank's mass on each of the items' `groups`, as (B, group, rank)."""
@@ -75,10 +79,6 @@ class Method:
         peaks = torch.full_like(log_p, LOG_ZERO).scatter_reduce(1, groups, log_p.detach(), "amax")
         sums = torch.zeros_like(log_p).scatter_add(1, groups, (log_p - peaks.gather(1, groups)).exp())
         return peaks + torch.where(sums > 0, sums, 1).log()
-
-
-def log_softmax(logits: Tensor, real: Tensor) -> Tensor:
-    return torch.where(real.unsqueeze(1), logits, LOG_ZERO).log_softmax(2)
 
 
 def sorting_order(x: Tensor, count: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._distributions import LOG_ZERO, log_sum_exp
-from ._method import Method, log_softmax, sorting_order
+from ._method import Method, sorting_order
 
 LARGEST_GAP = 1e20
 
@@ -20,44 +19,28 @@ class Softmax(Method):
     def growth(self) -> float:
         return 2.0 if self.name == "neural_sort" else 0.0
 
-    def footprint(self, operation: str, n: int) -> int:
-        return 8 * n if operation == "log_top" else super().footprint(operation, n)
-
     def _gap_weights(self, x: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
         """The weights (..., rank, gap) of each gap for the positions above it, and for those below."""
         steps = torch.arange(x.shape[1] - 1, dtype=x.dtype, device=x.device) - ranks.unsqueeze(-1)
         return (1 + self.growth * steps) * (steps >= 0), (1 - self.growth * (steps + 1)) * (steps < 0)
 
-    def _log_rows(self, x: Tensor, count: Tensor, ranks: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """log P (B, rank, position) for `ranks` (B, rank) or all of them, and the item at each position."""
-        positions, order = torch.arange(x.shape[1], device=x.device), sorting_order(x, count)
-        real = positions < count
-        gaps = (x.gather(1, order).diff() * real[:, 1:] / self.temperature).clamp(max=LARGEST_GAP)[:, None]
-        up, down = self._gap_weights(x, positions if ranks is None else ranks)
+    def logits(self, x: Tensor, count: Tensor, ranks: Tensor) -> Tensor:
+        order, real = sorting_order(x, count), torch.arange(1, x.shape[1], device=x.device) < count
+        gaps = (x.gather(1, order).diff() * real / self.temperature).clamp(max=LARGEST_GAP).unsqueeze(1)
+        up, down = self._gap_weights(x, ranks)
         costs = pad((up * gaps).cumsum(2), (1, 0)) + pad((down * gaps).flip(2).cumsum(2).flip(2), (0, 1))
-        return log_softmax(-costs, real), order
-
-    def logits(self, x: Tensor, count: Tensor) -> Tensor:
-        log_p, order = self._log_rows(x, count)
-        return log_p.gather(2, order.argsort(1).unsqueeze(1).expand_as(log_p))
-
-    def log_top(self, x: Tensor, count: Tensor, weights: Tensor, k: int) -> Tensor:
-        """Takes only k rows of P."""
-        ranks = count - 1 - torch.arange(min(k, x.shape[1]), device=x.device)
-        log_p, order = self._log_rows(x, count, ranks.clamp(min=0))
-        log_weights = (weights.gather(1, ranks.clamp(min=0)) * (ranks >= 0)).log().clamp(min=LOG_ZERO)
-        return x.scatter(1, order, log_sum_exp(log_p + log_weights.unsqueeze(2), 1).squeeze(1))
+        return -costs.gather(2, order.argsort(1).unsqueeze(1).expand_as(costs))
 
     def expectation_hessian(
         self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, curvatures: Tensor
     ) -> tuple[Tensor, Tensor]:
         """By gap t, log P[r, q] has the slope rate[r, t]·(P[r, t + 1:].sum() − [q > t]), so products do."""
-        p, order = self._log_rows(x, count)
-        positions = torch.arange(x.shape[1], device=x.device)
+        positions, order = torch.arange(x.shape[1], device=x.device), sorting_order(x, count)
+        p = self.matrix(x.gather(1, order), count)
         real, above = (positions < count).unsqueeze(2), (positions[:, None] > positions[:-1]).to(x.dtype)
         rate = torch.sub(*self._gap_weights(x, positions)) / self.temperature
-        beyond, slopes, weights = p.exp_() @ above, slopes.gather(1, order).unsqueeze(2), weights.unsqueeze(1)
-        columns = p.mul_(real).mT  # (position, rank). Each sums to at least 1/n, from its own position's rank
+        beyond, slopes, weights = p @ above, slopes.gather(1, order).unsqueeze(2), weights.unsqueeze(1)
+        columns = p.mT  # (position, rank). Each sums to at least 1/n, from its own position's rank
         columns /= columns.sum(2, keepdim=True).masked_fill_(~real, 1)
         offsets = columns * (weights - (columns * weights).sum(2, keepdim=True))
         mean_rate = rate * beyond

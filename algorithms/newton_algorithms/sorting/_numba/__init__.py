@@ -5,9 +5,9 @@ from functools import partial
 from .._methods import Network, Projection, Softmax
 from . import comparators, metrics, projection, softmax_rows
 from .launch import OPERATIONS, operate, ranking_loss
+from .lists import pack
 from .network_loss import network_loss
 from .network_operators import network_operator
-from .packing import pack
 from .softmax_loss import softmax_loss
 from .softmax_operators import softmax_operator
 

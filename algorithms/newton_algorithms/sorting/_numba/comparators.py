@@ -51,14 +51,8 @@ class Tape(NamedTuple):
 
 @helper
 def new_tape(size: int, zero: Vector, one: Vector) -> Tape:
-    return Tape(
-        zeros(size, one),
-        zeros(size, one),
-        zeros(size, one),
-        zeros(size, zero),
-        zeros(size, zero),
-        zeros(size, one),
-    )
+    keep, swap, slope, adjoint = zeros(size, one), zeros(size, one), zeros(size, one), zeros(size, one)
+    return Tape(keep, swap, slope, zeros(size, zero), zeros(size, zero), adjoint)
 
 
 @inline

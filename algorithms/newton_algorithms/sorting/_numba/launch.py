@@ -12,10 +12,10 @@ from newton_losses._core.autograd import Linearised
 from newton_losses._core.launcher import Kernel, as_array
 from newton_losses._core.simd import Array
 
-from .._losses._fusion import Derivatives
+from .._losses._list_loss import Derivatives
+from .._memory import check_memory
 from .._methods import Method
-from .._padding import Packed
-from .labels import read_labels
+from .lists import read_labels
 
 OPERATIONS = {name: code for code, name in enumerate(("matrix", "sort", "expectation", "log_top"))}
 MATRIX, SORT, EXPECTATION, LOG_TOP = OPERATIONS.values()
@@ -28,30 +28,35 @@ Plan = Callable[[Any, Array, int, bool], tuple[int, tuple]]
 def operate(
     kernel: Kernel, plan: Plan, method: Method, operation: str, x: Tensor, count: Tensor, *weights: Tensor
 ) -> Linearised:
-    """The kernel's arrays are (list, row, item). Given a cotangent, it writes the gradient."""
+    """The kernel's cotangent and output are (list, row, item). Given a cotangent, it writes the gradient."""
     scores, (batch, n), extended = as_array(x), x.shape, operation == "log_top"
     rows, dtype = n if operation == "matrix" else 1, np.float64 if extended else scores.dtype
     workers, options = plan(method, scores, rows, extended)
     options, saved = (OPERATIONS[operation], *options), np.empty((batch, 2, n), dtype)
-
-    def read(array: Array) -> Array:
-        return array.astype(dtype, copy=False).reshape(len(array), -1, n)
-
-    lists = read(scores), as_array(count), read(as_array(weights[0]) if weights else scores)
+    rank_weights = as_array(weights[0]) if weights else scores
+    lists = scores.astype(dtype, copy=False), as_array(count), rank_weights.astype(dtype, copy=False)
 
     def run(cotangent: Array, shape: tuple[int, ...]) -> Tensor:
         out = np.zeros(shape, dtype)
-        kernel(workers, (*lists, cotangent), options, (out.reshape(batch, -1, n), saved))
+        kernel(workers, (*lists, cotangent.reshape(-1, rows, n)), options, (out.reshape(batch, -1, n), saved))
         return torch.from_numpy(out.astype(scores.dtype, copy=False))
 
     result = run(lists[0][:0], (batch, n, n) if operation == "matrix" else (batch, n))
-    return result, lambda cotangent: run(read(as_array(cotangent)), (batch, n))
+    return result, lambda cotangent: run(as_array(cotangent).astype(dtype, copy=False), (batch, n))
 
 
 def ranking_loss(
-    kernel: Kernel, plan: Plan, method: Method, lists: Packed, labels: Tensor, gradient: bool
+    kernel: Kernel,
+    plan: Plan,
+    method: Method,
+    scores: Tensor,
+    labels: Tensor,
+    mask: Tensor | None,
+    gradient: bool,
+    scale: float,
 ) -> Derivatives:
-    n = labels.shape[1]
+    check_memory(method, "loss", scores, fused=True)
+    lists, (batch, n) = (as_array(scores).copy(), *read_labels(labels, mask)), scores.shape
 
     def run(inputs: tuple[Array, ...], m: int, extended: bool = False) -> tuple[Array, Array, Array]:
         """The losses, their gradients, and an m×m matrix that plus its transpose is Σ wH."""
@@ -59,18 +64,18 @@ def ranking_loss(
         x = inputs[0].astype(np.float64) if extended else inputs[0]
         losses, gradients = np.empty(len(x), x.dtype), np.zeros(x.shape, x.dtype)
         halves = np.zeros((workers, m, m))
-        kernel(workers, (x, *inputs[1:]), (gradient, *options), (losses, gradients, halves))
+        kernel(workers, (x, *inputs[1:]), (gradient, scale, *options), (losses, gradients, halves))
         if not extended and not math.isfinite(losses.max()) and (lost := np.isinf(losses)).any():
             losses[lost], gradients[lost], redone = run(tuple(array[lost] for array in inputs), m, True)
             halves[0] += redone.sum(0)
         return losses, gradients, halves
 
     def hessian_sum(weights: Tensor) -> Tensor:
-        inputs = (*arrays, as_array(weights).astype(np.float64))
+        check_memory(method, "hessian", scores, fused=True)
+        inputs = (*lists, as_array(weights).astype(np.float64))
         chosen = inputs[-1].nonzero()[0]
         half = run(tuple(array[chosen] for array in inputs), n)[2].sum(0) if len(chosen) else np.zeros((n, n))
         return torch.from_numpy((half + half.T).astype(losses.dtype))
 
-    arrays = *map(as_array, lists), read_labels(labels)  # type: ignore[arg-type]
-    losses, gradients, _ = run((*arrays, np.empty(len(labels))), 0)
+    losses, gradients, _ = run((*lists, np.empty(batch)), 0)
     return torch.from_numpy(losses), torch.from_numpy(gradients), hessian_sum

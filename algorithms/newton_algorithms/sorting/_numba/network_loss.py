@@ -11,11 +11,11 @@ from typing import NamedTuple
 from newton_losses._core.launcher import Kernel, helper, inline
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
 from newton_losses._core.simd.elementary import negative_log
-from newton_losses._core.simd.extended import lift, log_of, one_for, plain, underflowed
-from newton_losses._core.simd.lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from newton_losses._core.simd.extended import lift, log_of, one_like, plain, underflowed
+from newton_losses._core.simd.lanes import WIDTH, constant, lane, where, with_lane, zeros
 
 from .comparators import FIRST, HIGH, LOW, STOP, Tape, carry, carry_back, compare, new_tape, pull_back
-from .labels import find_groups
+from .lists import find_groups
 
 _DOMINANT = 0.75
 
@@ -180,39 +180,41 @@ def _differentiate(
 
 @Kernel
 def network_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
-    (scores, _, items, _, weights), (losses, gradients, halves) = lists, outputs
-    wants_gradient, wiring, extended = options[0], options[1], options[-1]
-    n, m, zero, one = scores.shape[1], halves.shape[1], zero_for(scores), one_for(scores, extended)
+    (scores, _, _, weights), (losses, gradients, halves) = lists, outputs
+    wants_gradient, factor, wiring, extended = options[0], options[1], options[2], options[-1]
+    n, m, zero = scores.shape[1], halves.shape[1], constant(scores, 0)
+    one = one_like(zero, extended)
     tape, carried = new_tape(len(wiring), zero, one), zeros(len(wiring), one)
     rows = _Rows(zeros(n, zero), zeros(n, zero), zeros(n, one), zeros(n, one))
-    values, groups, lower, scratch = zeros(n, zero), zeros(n, zero), zeros(n, 0), zeros(n, 0.0)
+    items, lower, scratch = zeros((WIDTH, n), 0), zeros(n, 0), zeros(n, 0.0)
+    values, groups = zeros(n, zero), zeros(n, zero)
     for first in range(worker * WIDTH, len(scores), workers * WIDTH):
         count, used = zero, min(WIDTH, len(scores) - first)
         for w in range(n):
             values[w], groups[w] = zero, zero - 1
         for at in range(used):
             i = first + at
-            length = find_groups(lists, i, lower, scratch, gradients)
+            length = find_groups(lists, i, items[at], lower, scratch, gradients)
             count = with_lane(count, at, length)
             for w in range(length):
-                values[w] = with_lane(values[w], at, scores[i, w])
+                values[w] = with_lane(values[w], at, scores[i, items[at, w]])
                 groups[w] = with_lane(groups[w], at, lower[w])
         for r in range(n):
             target = rows.target[r - 1] if r else zero
             for w in range(n):
                 target = where(groups[w] == r, r, target)
             rows.target[r] = where(count > r, target, -1)
-        compare(values, count, options[1:], tape, one)
+        compare(values, count, options[2:], tape, one)
         loss = _sum_rows(groups, count, wiring, tape, rows, carried, one)
         gradient, half = zeros(n, zero), zeros((m, m), zero)
         if wants_gradient:
             _differentiate(groups, wiring, tape, rows, carried, gradient, half, one)
         for at in range(used):
             i, length = first + at, int(lane(count, at))
-            scale = 1 / max(length * length, 1)
+            scale = factor / max(length * length, 1)
             losses[i] = math.nan if length < 0 else lane(loss, at) * scale
             for w in range(length if wants_gradient else 0):
-                gradients[i, items[i, w]] = lane(gradient[w], at) * scale
+                gradients[i, items[at, w]] = lane(gradient[w], at) * scale
             for k in range(length if m and math.isfinite(losses[i]) else 0):
                 for j in range(length):
-                    halves[worker, items[i, k], items[i, j]] += lane(half[k, j], at) * scale * weights[i]
+                    halves[worker, items[at, k], items[at, j]] += lane(half[k, j], at) * scale * weights[i]

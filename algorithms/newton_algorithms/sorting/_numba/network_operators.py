@@ -3,24 +3,23 @@
 import numpy as np
 
 from newton_losses._core.launcher import Kernel, helper
-from newton_losses._core.simd import Array, Arrays, Vectors
-from newton_losses._core.simd.extended import lift, log_of, one_for, plain, underflowed
-from newton_losses._core.simd.lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from newton_losses._core.simd import Array, Arrays, Vector, Vectors
+from newton_losses._core.simd.extended import lift, log_of, one_like, plain, underflowed
+from newton_losses._core.simd.lanes import WIDTH, constant, lane, where, with_lane, zeros
 
 from .comparators import carry, carry_back, compare, mix, new_tape, pull_back
 from .launch import LOG_TOP, MATRIX, SORT
 
 
 @helper
-def _load(array: Array, counts: Array, first: int, row: int, buffer: Vectors) -> None:
-    """Read a row of the lists from `first` on, with zeros for padding. One list may stand for all."""
+def _load(array: Array, first: int, buffer: Vectors, count: Vector) -> None:
+    """Read the lists from `first` on, with zeros for padding. The last list fills any spare lanes."""
     for at in range(WIDTH):
-        source, count = (
-            array[min(first + at, len(array) - 1), row],
-            counts[min(first + at, len(counts) - 1), 0],
-        )
+        source = min(first + at, len(array) - 1)
         for w in range(len(buffer)):
-            buffer[w] = with_lane(buffer[w], at, source[w] if max(w, row) < count else 0)
+            buffer[w] = with_lane(buffer[w], at, array[source, w])
+    for w in range(len(buffer)):
+        buffer[w] = where(count > w, buffer[w], 0)
 
 
 @helper
@@ -35,7 +34,8 @@ def _store(buffer: Vectors, array: Array, counts: Array, first: int, row: int) -
 def network_operator(worker: int, workers: int, inputs: Arrays, options: tuple, outputs: Arrays) -> None:
     (x, counts, weights, cotangent), out = inputs, outputs[0]
     operation, wiring, extended = options[0], options[1], options[-1]
-    n, size, zero, one = x.shape[2], len(wiring), zero_for(x), one_for(x, extended)
+    n, size, zero = x.shape[1], len(wiring), constant(x, 0)
+    one = one_like(zero, extended)
     backward, nothing = len(cotangent) > 0, lift(zero, one)
     tape, carried, by_gap = new_tape(size, zero, one), zeros(size, one), zeros(size, zero)
     buffer, start, row, column = zeros(n, zero), zeros(n, zero), zeros(n, one), zeros(n, one)
@@ -43,21 +43,21 @@ def network_operator(worker: int, workers: int, inputs: Arrays, options: tuple, 
         count = zero
         for at in range(min(WIDTH, len(x) - first)):
             count = with_lane(count, at, counts[first + at, 0])
-        _load(x, counts, first, np.intp(0), buffer)
+        _load(x, first, buffer, count)
         compare(buffer, count, options[1:], tape, one)
         for r in range(n if operation == MATRIX else 0 if operation == SORT else 1):
             if operation == MATRIX:
                 for w in range(n):
                     start[w] = zero + (1 if w == r else 0)
             else:
-                _load(weights, counts, first, r, start)
+                _load(weights, first, start, count)
             if not backward or operation == LOG_TOP:
                 for w in range(n):
                     row[w] = lift(start[w], one)
                 for step in range(size):
                     mix(row, wiring, tape, np.uintp(size - 1 - step))
             if backward:
-                _load(cotangent, counts, first, r, buffer)
+                _load(cotangent[:, r], first, buffer, where(count > r, count, 0))
                 for w in range(n):
                     column[w] = lift(buffer[w], one)
                     if operation == LOG_TOP:
@@ -73,7 +73,7 @@ def network_operator(worker: int, workers: int, inputs: Arrays, options: tuple, 
             for w in range(n):
                 buffer[w] = zero
             if operation == SORT:
-                _load(cotangent, counts, first, np.intp(0), buffer)
+                _load(cotangent[:, 0], first, buffer, count)
             for c in range(size):
                 by_gap[c] = plain(tape.adjoint[c] * tape.slope[c])
             pull_back(by_gap, wiring, tape, buffer, tape.curvature)  # the curvatures are of no use here

@@ -13,9 +13,9 @@ import numpy as np
 from newton_losses._core.launcher import Kernel, helper, tasks_of
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
 from newton_losses._core.simd.elementary import exp, log, negative_log, total
-from newton_losses._core.simd.lanes import WIDTH, where, zero_for, zeros
+from newton_losses._core.simd.lanes import WIDTH, constant, where, zeros
 
-from .labels import find_groups
+from .lists import find_groups
 from .softmax_rows import add_by_gap, flush_to_items, gap_weights, ranks_from, softmax, sort_list
 
 
@@ -113,20 +113,22 @@ def _hessian_by_gap(
 
 @Kernel
 def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
-    (scores, _, slot_items, _, weights), (losses, gradients, halves) = lists, outputs
-    _, growth, steepness = options  # the gradient costs next to nothing, so it is always found
-    n, m, zero = scores.shape[1], halves.shape[1], zero_for(scores)
+    (scores, _, _, weights), (losses, gradients, halves) = lists, outputs
+    _, factor, growth, steepness = options  # the gradient costs next to nothing, so it is always found
+    n, m, zero = scores.shape[1], halves.shape[1], constant(scores, 0)
     row = _Row(zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero))
     costs, by_group, product = zeros(n, zero), zeros(n, zero), zeros(n, zero)
     by_gap, by_gaps = zeros(n, zero), zeros((m, m), zero)
-    lower, items, groups = zeros(n, 0), zeros(n, 0), zeros(n, np.uintp(0))
-    scratch, gaps = zeros(n, 0.0), zeros(n, scores[0, 0])
+    found, lower, items, groups = zeros(n, 0), zeros(n, 0), zeros(n, 0), zeros(n, np.uintp(0))
+    values, gaps = zeros(n, 0.0), zeros(n, scores[0, 0])
     for i in tasks_of(worker, workers, len(scores)):
-        count = find_groups(lists, i, lower, scratch, gradients)
-        sort_list(scores[i], count, steepness, items, gaps)
+        count = find_groups(lists, i, found, lower, values, gradients)
         for j in range(count):
-            items[j], groups[j] = slot_items[i, items[j]], lower[items[j]]
-        loss, scale, curved_gaps = zero, 1 / max(count * count, 1), range(count - 1 if m else 0)
+            values[j] = scores[i, found[j]]
+        sort_list(values, count, steepness, items, gaps)
+        for j in range(count):
+            items[j], groups[j] = found[items[j]], lower[items[j]]
+        loss, scale, curved_gaps = zero, factor / max(count * count, 1), range(count - 1 if m else 0)
         for first in range(0, count, WIDTH):
             ranks, new = ranks_from(first, count, zero)
             partition = softmax(gaps, 0, count, ranks, growth, costs, row.p)

@@ -5,7 +5,7 @@ import numpy as np
 from newton_losses._core.launcher import Kernel, tasks_of
 from newton_losses._core.simd import Arrays
 from newton_losses._core.simd.elementary import total
-from newton_losses._core.simd.lanes import WIDTH, lane, where, with_lane, zero_for, zeros
+from newton_losses._core.simd.lanes import WIDTH, constant, lane, where, with_lane, zeros
 
 from .launch import EXPECTATION, MATRIX, SORT
 from .softmax_rows import add_by_gap, flush_to_items, nonzero_span, ranks_from, softmax, sort_list
@@ -15,16 +15,16 @@ from .softmax_rows import add_by_gap, flush_to_items, nonzero_span, ranks_from, 
 def softmax_operator(worker: int, workers: int, inputs: Arrays, options: tuple, outputs: Arrays) -> None:
     """An expectation keeps its result and 1/Σ of each column of P in `columns`, for its gradient."""
     (x, counts, weights, cotangent), (operation, growth, steepness), (out, columns) = inputs, options, outputs
-    n, zero, backward = x.shape[2], zero_for(x), len(cotangent) > 0
+    n, zero, backward = x.shape[1], constant(x, 0), len(cotangent) > 0
     costs, p, by_p, by_gap = zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero)
-    sums, masses, items, gaps = zeros(n, zero), zeros(n, zero), zeros(n, np.uintp(0)), zeros(n, x[0, 0, 0])
+    sums, masses, items, gaps = zeros(n, zero), zeros(n, zero), zeros(n, np.uintp(0)), zeros(n, x[0, 0])
     for i in tasks_of(worker, workers, len(x)):
-        count, values = counts[i, 0], x[i, 0]
+        count, values = counts[i, 0], x[i]
         sort_list(values, count, steepness, items, gaps)
         for first in range(0, count, WIDTH):
             used, by_rank = min(WIDTH, count - first), zero
             if operation == EXPECTATION or (operation == SORT and backward):
-                source = cotangent[i, 0] if operation == SORT else weights[min(i, len(weights) - 1), 0]
+                source = cotangent[i, 0] if operation == SORT else weights[min(i, len(weights) - 1)]
                 for at in range(used):
                     by_rank = with_lane(by_rank, at, source[first + at])
             ranks, new = ranks_from(first, count, zero)
