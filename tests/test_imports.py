@@ -1,6 +1,7 @@
 """Imports run one way, and importing the wrapper stays light."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -29,7 +30,8 @@ def test_nothing_imports_the_second_copy(folder):
 
 
 def test_only_the_benchmarks_use_both_packages():
-    assert not [path for path, name in imports("algorithms") if name.startswith("newton_losses")]
+    ours = [name for _, name in imports("algorithms") if name.startswith("newton_losses")]
+    assert all(name.startswith("newton_losses._core.") for name in ours)
     outside = ("newton_algorithms", "newton_losses.benchmarks")
     users = {
         path.relative_to(ROOT).parts[1] for path, name in imports("newton_losses") if name.startswith(outside)
@@ -39,10 +41,39 @@ def test_only_the_benchmarks_use_both_packages():
 
 def test_linalg_imports_nothing_above_it():
     ours = [name for _, name in imports("newton_losses/linalg") if name.startswith("newton_")]
-    assert all(name.startswith("newton_losses.linalg.") for name in ours)
+    assert all(name.startswith(("newton_losses.linalg.", "newton_losses._core.")) for name in ours)
 
 
-def test_the_wrapper_and_the_help_load_nothing_heavier_than_torch():
-    code = "import sys, newton_losses, newton_losses.benchmarks.cli; print(*sys.modules)"
+def test_the_core_imports_nothing_above_it():
+    ours = [name for _, name in imports("newton_losses/_core") if name.startswith("newton_")]
+    assert all(name.startswith("newton_losses._core.") for name in ours)
+
+
+def test_no_loss_or_operator_of_sorting_knows_numpy_or_a_back_end():
+    users = {
+        path.name
+        for path, name in imports("algorithms/newton_algorithms/sorting")
+        if "_numba" not in path.parts and {"numpy", "numba", "_numba"} & set(name.split("."))
+    }
+    assert users == {"_wiring.py"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"(torch|forward_ad)(\.\w+)*\._[A-Za-z]", "torch_private.py"),
+        (r"njit", "launcher.py"),
+        (r"torch\.library\.", "operators.py"),
+    ],
+)
+def test_one_file_talks_to_each_part_of_the_runtime(pattern, home):
+    folders = ["algorithms", *(f"newton_losses/{name}" for name in ("_core", "linalg", "nn", "diagnostics"))]
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert [path.name for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))] == [home]
+
+
+def test_the_packages_and_the_help_load_nothing_heavier_than_torch():
+    tables = "newton_losses.benchmarks.ranking.losses, newton_losses.benchmarks.paths.losses"
+    code = f"import sys, newton_algorithms, newton_losses.benchmarks.cli, {tables}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert not {"numba", "scipy", "sklearn", "networkx", "matplotlib", "torch._dynamo"} & set(loaded.split())

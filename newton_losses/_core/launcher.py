@@ -69,8 +69,9 @@ class Kernel:
     def __init__(self, body: Callable[..., None]) -> None:
         self._serial = jit(body)
         # A closure would do, but Numba's cache cannot recognise one in another process.
-        loop = FunctionType(_run_workers.__code__, {**globals(), "body": self._serial})
-        loop.__qualname__ = f"{body.__module__}.{body.__qualname__}"
+        code = _run_workers.__code__.replace(co_filename=body.__code__.co_filename)  # cached beside `body`
+        loop = FunctionType(code, {"__name__": __name__, "numba": numba, "np": np, "body": self._serial})
+        loop.__qualname__ = f"{body.__qualname__}_threaded"
         self._threaded = jit(loop, parallel=True)
 
     def __call__(self, workers: int, inputs: tuple, options: tuple, outputs: tuple) -> None:

@@ -102,9 +102,8 @@ def _run(
     if not costs.numel():
         return _fake(costs)
     backend = kernels("paths", costs.device.type).get("bellman_ford", _definition.derivatives)
-    return evaluate(
-        backend, plan(costs, arcs, numbers, sharpness, steps, is_while), costs, cotangent, tangent
-    )
+    groups = plan(costs, arcs, numbers, sharpness, steps, is_while)
+    return evaluate(backend, groups, costs, cotangent, tangent)
 
 
 def _fake(costs: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,6 @@ class Graph:
         self.costs = torch.as_tensor(
             np.ones(len(self.edges)) if costs is None else costs, dtype=torch.float64
         )
-        self._check_shape(self.costs)
         self._numbers = {label: number for number, label in enumerate(self.nodes)}
 
         ends = np.array([self._numbers[label] for label in labels], np.int64).reshape(-1, 2)
@@ -68,6 +67,7 @@ class Graph:
             ends, slots = np.concatenate([ends, ends[:, ::-1]]), np.concatenate([slots, slots])
         self._arcs = torch.from_numpy(pack_arcs(len(self.nodes), ends[:, 0], ends[:, 1], slots))
         self._set_ends(source, target)
+        self._operands(self.costs)  # checks their shape
 
     @classmethod
     def from_networkx(
@@ -153,12 +153,9 @@ class Graph:
         self.source, self.target = source, target
         self._layout = [len(self.nodes), first, last, fewest_moves]
 
-    def _check_shape(self, costs: Tensor) -> None:
+    def _operands(self, costs: Tensor) -> tuple[Tensor, list[int]]:
         if costs.dim() == 0 or costs.shape[-1] != len(self.edges):
             raise ValueError(
                 f"costs must have shape (..., {len(self.edges)}), one per edge; got {tuple(costs.shape)}"
             )
-
-    def _operands(self, costs: Tensor) -> tuple[Tensor, list[int]]:
-        self._check_shape(costs)
         return self._arcs, self._layout

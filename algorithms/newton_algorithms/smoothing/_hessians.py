@@ -22,6 +22,9 @@ class SampledHessians:
 
     def __call__(self, weights: Tensor) -> Tensor:
         left, right, diagonal = self._factors
+        if weights.is_cpu and 2 * len(chosen := weights.nonzero().squeeze(1)) <= len(weights):
+            left, right, weights = left[:, chosen], right[:, chosen], weights[chosen]
+            diagonal = None if diagonal is None else diagonal[chosen]
         half = _product(left.flatten(0, 1).T, (right * (weights.unsqueeze(1) / 2)).flatten(0, 1))
         total = half + half.T
         if diagonal is not None:

@@ -1,6 +1,7 @@
 """Applies a method to users' lists, by the quickest route that is right for them."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -8,13 +9,19 @@ from torch import Tensor
 from newton_losses._core.autograd import Linearised, fused
 from newton_losses._core.torch_private import is_concrete
 
-from .._backends import find_kernel, kernels
+from .._backends import kernels
 from ._memory import check_memory
-from ._methods import Method, Temperature, choose_method
+from ._methods import Temperature, choose_method
 from ._padding import Packed, Slots
 from ._rank_weights import RankWeights, own_rank, tabulate, tabulate_full
 
 Choice = tuple[str, Temperature, str]  # the user's method, temperature and distribution
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)  # a later call may need a gradient
+def _full_count(batch: int, n: int) -> Tensor:
+    return torch.full((batch, 1), n, device="cpu")
 
 
 def pack_finite(x: Tensor, mask: Tensor | None) -> Packed | None:
@@ -23,13 +30,7 @@ def pack_finite(x: Tensor, mask: Tensor | None) -> Packed | None:
         return None
     if mask is not None:
         return kernels("sorting", "cpu")["pack"](x, mask)
-    count = torch.full((x.shape[0], 1), x.shape[1], device=x.device)
-    return Packed(x, count) if math.isfinite(x.detach().sum().item()) else None
-
-
-def temperature_factor(method: Method, operation: str, temperature: Tensor, like: Tensor) -> Tensor:
-    """The factor on the scores that has the effect of this temperature; NaN if that is negative."""
-    return torch.exp(-method.temperature_power(operation) * temperature.reshape(()).to(like).log())
+    return Packed(x, _full_count(*x.shape)) if math.isfinite(x.detach().sum().item()) else None
 
 
 class Operation:
@@ -39,11 +40,15 @@ class Operation:
         self.name, self.temperature, self.weigh, self.options = name, choice[1], weigh, options
         self.method = choose_method(*choice, name == "sort" or weigh is own_rank)
 
+    def factor(self, temperature: Tensor, like: Tensor) -> Tensor:
+        """The factor on the scores that has the effect of this temperature; NaN if that is negative."""
+        return torch.exp(-self.method.temperature_power(self.name) * temperature.reshape(()).to(like).log())
+
     def apply(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The result for non-empty lists (B, n). Padding gets 0."""
         if not isinstance(self.temperature, Tensor):
             return self._run(x, mask)
-        factor = temperature_factor(self.method, self.name, self.temperature, x)
+        factor = self.factor(self.temperature, x)
         result = self._run(_times(x, factor), mask)
         return _times(result, 1 / factor) if self.name == "sort" else result
 
@@ -57,7 +62,7 @@ class Operation:
 
     def linearise(self, lists: Packed, *weights: Tensor) -> Linearised | None:
         """The result and its derivative from a back end, if one has a kernel for them."""
-        if (kernel := find_kernel("sorting", (type(self.method), self.name), lists.x)) is None:
+        if (kernel := kernels("sorting", lists.x.device.type).get((type(self.method), self.name))) is None:
             return None
         check_memory(self.method, self.name, lists.x, fused=True)
         result, pull_back = kernel(self.method, self.name, lists.x, lists.count, *weights)
@@ -90,7 +95,7 @@ class Operation:
             rows = [row.expand_as(x) for row in weights]
             return getattr(self.method, self.name)(x, lists.count, *rows, *self.options)
 
-        found = self.linearise(lists, *weights)
+        found = self.linearise(lists, *weights) if is_concrete(lists.x) else None
         return definition(lists.x) if found is None else fused(lists.x, found, definition)
 
 

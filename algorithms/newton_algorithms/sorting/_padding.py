@@ -9,6 +9,8 @@ from torch import Tensor
 from ._methods._distributions import LOG_ZERO
 from ._rank_weights import RankWeights
 
+Lists = tuple[Tensor, Tensor, Tensor | None]  # a loss's scores, labels and mask, each (B, n)
+
 
 def check_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     """Return `mask`, broadcast to the shape of `x`."""
@@ -18,12 +20,12 @@ def check_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
         raise TypeError(
             f"mask must be a boolean tensor, True for real items; got {getattr(mask, 'dtype', type(mask))}"
         )
-    if mask.shape == x.shape:
-        return mask
-    sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
-    if mask.ndim > x.ndim or any(own not in (1, size) for own, size in sizes):
-        raise ValueError(f"mask has shape {tuple(mask.shape)}, which does not broadcast to {tuple(x.shape)}")
-    return mask.expand_as(x)
+    try:
+        return mask if mask.shape == x.shape else mask.expand_as(x)
+    except RuntimeError:
+        raise ValueError(
+            f"mask of shape {tuple(mask.shape)} does not broadcast to {tuple(x.shape)}"
+        ) from None
 
 
 def masked(x: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:

@@ -3,9 +3,10 @@
 The loops over wires and arcs are too short and too indirect for LLVM to vectorise unaided.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import _empty_nd_impl
+
+from ..launcher import inline
+from . import Vector
 
 WIDTH = 8
 
@@ -67,7 +71,7 @@ def _lanes_among(*operands: Any) -> Lanes | None:
     return kinds.pop() if len(kinds) == 1 and type(next(iter(kinds))) is Lanes else None
 
 
-def _define(function: Any, emit: Callable[..., Any], *, compares: bool = False) -> None:
+def _define(function: Any, emit: Callable[..., Any], compares: bool = False) -> None:
     """Teach Numba a function of two operands, at least one of them lanes."""
 
     def result(a: Any, b: Any) -> Lanes | None:
@@ -84,19 +88,11 @@ def _define(function: Any, emit: Callable[..., Any], *, compares: bool = False) 
         lower_builtin(function, *operands)(lower)
 
 
-def _arithmetic(instruction: str) -> Callable[..., Any]:
-    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",))
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
-
-
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
-    _define(getattr(operator, _name), _arithmetic(_instruction))
-    _define(getattr(operator, f"i{_name}"), _arithmetic(_instruction))
+    for _function in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _define(_function, partial(getattr(ir.IRBuilder, _instruction), flags=("contract",)))
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
-    _define(getattr(operator, _name), _comparison(_symbol), compares=True)
+    _define(getattr(operator, _name), lambda builder, a, b, by=_symbol: builder.fcmp_ordered(by, a, b), True)
 _define(operator.and_, lambda builder, a, b: builder.and_(a, b))
 _define(operator.or_, lambda builder, a, b: builder.or_(a, b))
 # Both return their first operand if it is NaN.
@@ -166,17 +162,13 @@ def lane(typing: Any, x: Any, index: Any) -> Any:
     return x.dtype(x, types.intp), lambda context, builder, _, values: builder.extract_element(*values)
 
 
-@intrinsic
-def with_lane(typing: Any, x: Any, index: Any, value: Any) -> Any:
+lane_numbers = lanewise(lambda builder, x, info: x.type([float(index) for index in range(WIDTH)]))
+
+
+@inline
+def with_lane(x: Vector, index: int, value: float) -> Vector:
     """A copy of `x` with `value` in one lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        indices = ir.VectorType(cgutils.int32_t, WIDTH)(list(range(WIDTH)))
-        wanted = broadcast(context, builder, values[1], index, Lanes(types.int32))
-        chosen = builder.icmp_signed("==", indices, wanted)
-        return builder.select(chosen, broadcast(context, builder, values[2], value, x), values[0])
-
-    return x(x, index, value), emit
+    return where(lane_numbers(x) == index, value, x)
 
 
 @intrinsic
@@ -187,7 +179,9 @@ def zeros(typing: Any, shape: Any, like: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         extents = values[:1] if sizes == types.intp else cgutils.unpack_tuple(builder, values[0])
-        array = _empty_nd_impl(context, builder, kind, list(extents))
+        aligned = copy.copy(context)  # Numba's 32 bytes can leave every float64 vector across two cache lines
+        aligned.get_preferred_array_alignment = lambda _: 64
+        array = _empty_nd_impl(aligned, builder, kind, list(extents))
         cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
         return array._getvalue()
 

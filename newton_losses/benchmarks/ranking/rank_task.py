@@ -9,10 +9,9 @@ import torch
 from sklearn.metrics import ndcg_score
 from torch import Tensor, nn
 
-from newton_algorithms import NDCGLoss, RankingLoss, SpearmanLoss
-
 from ..task import Predict
 from .data import Documents
+from .losses import LOSSES
 from .scorer import Scorer, score, select
 
 _HELD_OUT = 0.2
@@ -25,14 +24,6 @@ def mean_ndcg(scores: np.ndarray, labels: np.ndarray, queries: list[np.ndarray],
     return float(
         np.mean([ndcg_score([g], [scores[rows]], k=k) for g, rows in zip(gains, queries, strict=True)])
     )
-
-
-def listwise_softmax(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """The plain listwise loss: the cross-entropy from each list's gains to the softmax of its scores."""
-    best = labels.amax(-1, keepdim=True)
-    gains = nn.functional.normalize((torch.exp2(labels - best) - torch.exp2(-best)) * mask, p=1, dim=-1)
-    log_p = scores.masked_fill(~mask, -math.inf).log_softmax(-1).masked_fill(~mask, 0)
-    return -(gains * log_p).sum(-1).mean()
 
 
 class RankTask:
@@ -54,8 +45,7 @@ class RankTask:
         batch: int = 32,
         seed: int = 0,
     ) -> None:
-        losses = {"ndcg": NDCGLoss, "ranking": RankingLoss, "spearman": SpearmanLoss}
-        self._loss = listwise_softmax if loss == "softmax" else losses[loss](method, temperature=temperature)
+        self._loss = LOSSES[loss](method, temperature=temperature)
         self._k, self._batch = k, batch
         queries = data.queries()
         queries = [queries[i] for i in np.random.default_rng(seed).permutation(len(queries))]

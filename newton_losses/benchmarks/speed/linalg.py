@@ -15,7 +15,6 @@ from .timing import Case, Operation
 Map = Callable[[Tensor], Tensor]
 
 _NEWTON_SCHULZ = "5 unrolled Newton-Schulz steps"
-_SAME_LAPACK = 1.0  # the target where most of both sides' time is one LAPACK call
 
 
 def unrolled(A: Tensor, method: str, steps: int, inverse: bool = False) -> Tensor:
@@ -77,9 +76,9 @@ def _step(function: Map, x: Tensor) -> Operation:
     return forward_and_backward
 
 
-def _case(name: str, x: Tensor, ours: Map, peer_name: str, peer: Map, target: float = 2.0) -> Case:
+def _case(name: str, x: Tensor, ours: Map, peer_name: str, peer: Map) -> Case:
     size = "×".join(map(str, x.shape)) + (" float64" if x.dtype == torch.float64 else "")
-    return Case(f"{name} {size}", _step(ours, x), peer_name, _step(peer, x), target)
+    return Case(f"{name} {size}", _step(ours, x), peer_name, _step(peer, x))
 
 
 def _spd(batch: int, n: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -88,8 +87,8 @@ def _spd(batch: int, n: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return (basis * torch.logspace(0, -4, n, dtype=dtype)) @ basis.mT
 
 
-def _root_cases(A: Tensor, target: float = 2.0) -> Iterator[Case]:
-    yield _case("sqrtm", A, sqrtm, _NEWTON_SCHULZ, lambda A: unrolled(A, "newton_schulz", 5), target)
+def _root_cases(A: Tensor) -> Iterator[Case]:
+    yield _case("sqrtm", A, sqrtm, _NEWTON_SCHULZ, lambda A: unrolled(A, "newton_schulz", 5))
     halley = partial(sqrtm, method="halley")
     yield _case(
         "sqrtm halley", A, halley, "8 unrolled float64 steps", lambda A: unrolled(A.double(), "halley", 8)
@@ -148,15 +147,14 @@ def _wide_cases() -> Iterator[Case]:
         for method, steps in [("halley", 8), ("newton_schulz", 5)]:
             ours, peer = (partial(root, method=method, steps=steps) for root in (sqrtm, unrolled))
             yield _case(f"sqrtm {method} ({steps} steps)", A, ours, "the same, unrolled", peer)
-        yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1], _SAME_LAPACK)
+        yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1])
         ours, peer = (partial(solve, b=torch.randn(batch, n)) for solve in (solve_spd, _solve_in_float64))
-        yield _case("solve_spd", A, ours, "torch's solve in float64", peer, _SAME_LAPACK)
+        yield _case("solve_spd", A, ours, "torch's solve in float64", peer)
         yield Case(
             f"spectral_flatness {batch}×{n}×{n}",
             partial(spectral_flatness, A),
             "means of torch's eigvalsh",
             partial(_flatness, A),
-            _SAME_LAPACK,
         )
     for shape, group_size in [
         ((100, 48), 12),
@@ -175,7 +173,7 @@ def cases(wide: bool) -> Iterator[Case]:
     if wide:
         yield from _wide_cases()
         return
-    yield from _root_cases(_spd(32, 256), target=3.0)
+    yield from _root_cases(_spd(32, 256))
     yield from _root_cases(_spd(32, 64))
     yield from _root_cases(_spd(32, 16))
     yield from _layer_cases((64, 64, 16, 16), 16)

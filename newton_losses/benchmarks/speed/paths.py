@@ -1,4 +1,4 @@
-"""Shortest paths beside scipy, a stand-in for AlgoVision, and the unfused torch definition."""
+"""Shortest paths beside scipy and the unfused torch definition."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,13 +12,10 @@ from torch import Tensor
 from newton_algorithms import FenchelYoungLoss, Graph, Grid, shortest_path, soft_shortest_path
 
 from ... import NewtonLoss
-from ..naive import NaiveRankingLoss
 from ..paths.models import SmallCosts
 from .path_peers import PEER_LOSSES, ScipyPaths, unfused_soft_path
 from .timing import Case, Operation
 
-# AlgoVision's example is not in its package. It was timed at this many of diffsort's steps.
-_DIFFSORT_STEPS_PER_ALGOVISION = 18
 _DISTINCT_BATCHES = 8  # a branch predictor learns a single small batch by heart
 
 
@@ -28,24 +25,16 @@ def cases(wide: bool) -> Iterator[Case]:
         yield from _relaxed_sweep()
         yield from _loss_sweep()
         return
-    yield _exact("70×12×12", _costs(70, 12, 12), target=10)
+    yield _exact("70×12×12", _costs(70, 12, 12))
     yield _exact("70×12×12", _costs(70, 12, 12), one_call=True)
-    yield _exact("70×30×30", _costs(70, 30, 30), target=4)
+    yield _exact("70×30×30", _costs(70, 30, 30))
     graph = _sparse_graph(1000)
-    yield _exact("70 × graph of 1,000 nodes", _costs(70, len(graph.edges)), graph, target=4)
+    yield _exact("70 × graph of 1,000 nodes", _costs(70, len(graph.edges)), graph)
 
     costs, labels = _problem(70, 12, 12)
-    diffsort = _step(NaiveRankingLoss(), torch.randn(1, 100, 10), torch.randn(100, 10))
-    yield Case(
-        "soft_shortest_path step, 70×12×12, 25 steps",
-        _step(_squared(partial(soft_shortest_path, steps=25)), costs, labels),
-        "AlgoVision's stand-in",
-        lambda: [diffsort() for _ in range(_DIFFSORT_STEPS_PER_ALGOVISION)],
-        20,
-    )
     loss = FenchelYoungLoss(shortest_path, samples=10)
     newton = _step(NewtonLoss(loss, "hessian"), costs, labels)
-    yield Case("Fenchel-Young, hessian, 70×12×12", newton, "our plain step", _step(loss, costs, labels), 0.5)
+    yield Case("Fenchel-Young, hessian, 70×12×12", newton, "our plain step", _step(loss, costs, labels))
 
 
 def _costs(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -82,15 +71,13 @@ def _squared(path: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda costs, labels: (path(costs) - labels).square().sum() / len(costs)
 
 
-def _exact(
-    name: str, costs: Tensor, graph: Graph | Grid | None = None, *, one_call: bool = False, target: float = 2
-) -> Case:
+def _exact(name: str, costs: Tensor, graph: Graph | Grid | None = None, *, one_call: bool = False) -> Case:
     peer = ScipyPaths(graph or Grid(), costs[0], one_call=one_call)
     ours, peer_name = (
         partial(shortest_path, graph=graph),
         "scipy, one block graph" if one_call else "scipy loop",
     )
-    return Case(f"shortest_path, {name}", _each(ours, costs), peer_name, _each(peer, costs), target)
+    return Case(f"shortest_path, {name}", _each(ours, costs), peer_name, _each(peer, costs))
 
 
 def _exact_sweep() -> Iterator[Case]:

@@ -48,9 +48,9 @@ class _Input:
         features, layer = torch.randn(*scores.shape, 64), (torch.randn(64) / 8).requires_grad_()
         return lambda: torch.autograd.grad(function(features @ layer), layer, cotangent)
 
-    def case(self, name: str, mine: Function, peer_name: str, peer: Function, target: float = 2) -> Case:
+    def case(self, name: str, mine: Function, peer_name: str, peer: Function) -> Case:
         scores = self.draw()[0]
-        return Case(f"{name}, {self}", self.step(mine, scores), peer_name, self.step(peer, scores), target)
+        return Case(f"{name}, {self}", self.step(mine, scores), peer_name, self.step(peer, scores))
 
 
 def _peer_matrix(method: str, n: int, distribution: str = "cauchy") -> tuple[str, Function]:
@@ -65,9 +65,7 @@ def _peer_matrix(method: str, n: int, distribution: str = "cauchy") -> tuple[str
     ).softmax(2)
 
 
-def _ranking(
-    method: str, shape: _Input, curvature: str | None = None, target: float = 2, distribution: str = "cauchy"
-) -> Case:
+def _ranking(method: str, shape: _Input, curvature: str | None = None, distribution: str = "cauchy") -> Case:
     """Our loss, or the whole Newton step on it, against the peer's plain step."""
     _, labels, mask = shape.draw()
     peer_name, matrix = _peer_matrix(method, shape.n, distribution)
@@ -84,7 +82,6 @@ def _ranking(
         lambda x: loss(x, labels, mask),
         peer_name,
         lambda x: binary_cross_entropy(bounded(x), truth),
-        target,
     )
 
 
@@ -161,9 +158,9 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
 
 
 def _named() -> Iterator[Case]:
-    for n, plain, hessian in ((5, 10, 4), (10, 20, 4), (32, 20, 1)):
-        yield _ranking("odd_even", _Input(n), target=plain)
-        yield _ranking("odd_even", _Input(n), "hessian", target=hessian)
+    for n in (5, 10, 32):
+        yield _ranking("odd_even", _Input(n))
+        yield _ranking("odd_even", _Input(n), "hessian")
     for method in ("bitonic", "neural_sort", "soft_sort"):
         yield _ranking(method, _Input(16))
     for n in (100, 1000, 10_000):

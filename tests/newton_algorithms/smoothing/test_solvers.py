@@ -1,5 +1,6 @@
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -157,6 +158,39 @@ def test_only_perturbed_costs_may_be_negative_and_only_where_the_solver_needs_it
         smoothed(lambda y: 1 / 0)(torch.zeros(2))
     with pytest.raises(ValueError, match="negative"):
         shortest_path(-torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "solve",
+    [
+        shortest_path,
+        lambda costs: shortest_path(2 * costs.mT).mT,
+        numpy_solver(linear_sum_assignment, dims=2, nonnegative=True),
+    ],
+    ids=["paths", "derived costs", "numpy"],
+)
+def test_a_solver_in_a_thread_pool_gives_the_same_results(method, solve):
+    costs, truth = problem(solve)
+    with ThreadPoolExecutor(2) as pool:
+        pooled = losses(lambda batch: torch.stack(list(pool.map(solve, batch))))[method]
+        found = gradient(pooled, costs, truth)
+    assert type(found) is torch.Tensor
+    assert found.any()
+    assert_close(found, gradient(losses(solve)[method], costs, truth))
+
+
+def test_another_thread_still_refuses_negative_costs_of_its_own():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="negative"):
+        smoothed(lambda _: pool.submit(shortest_path, -torch.ones(2, 2)).result())(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("method", TWICE)
+def test_problems_with_no_weight_are_left_out_of_the_hessian(method):
+    costs, truth = problem()
+    hessian = losses(shortest_path)[method].derivatives(costs.detach(), truth)[2]
+    for weights in torch.tensor([[0, 2, 0, 0], [0, 0, 0, 0]], dtype=torch.float64):
+        assert_close(hessian(weights), hessian(weights + 1) - hessian(torch.ones_like(weights)))
 
 
 @pytest.mark.parametrize(

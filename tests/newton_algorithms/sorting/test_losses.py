@@ -19,7 +19,7 @@ from newton_algorithms import (
     TopKLoss,
     soft_permutation,
 )
-from newton_algorithms.sorting._methods import METHODS
+from newton_algorithms.sorting._methods import METHODS, Softmax
 from newton_losses import NewtonLoss
 
 MATRIX_METHODS = [name for name, method in METHODS.items() if method.has_matrix]
@@ -173,3 +173,47 @@ def test_bad_labels():
         TopKLoss(1)(torch.zeros(2, 3), torch.tensor([0, 3]))
     with pytest.raises(ValueError, match="at least 0"):
         NDCGLoss()(torch.zeros(2), torch.tensor([-1, 1]))
+
+
+FUSED = [
+    partial(RankingLoss, "bitonic"),
+    partial(RankingLoss, "neural_sort"),
+    partial(RobustRankingLoss, "soft_sort"),
+    partial(NDCGLoss, "neural_sort"),
+    partial(SpearmanLoss, "projection"),
+]
+
+
+@over(FUSED)
+def test_a_later_hessian_sees_the_same_numbers_and_only_lists_with_a_weight(make):
+    x, labels, weights = randn(20, 6), torch.randint(3, (20, 6)).double(), torch.zeros(20).double()
+    loss, hessian = make(temperature=1.0), make(temperature=torch.tensor(1.0)).derivatives(x, labels)[2]
+    assert not hessian(weights).any()
+    weights[[3, 17]] = 2
+    expected = loss.derivatives(x[[3, 17]], labels[[3, 17]])[2](weights[[3, 17]])
+    x.zero_()
+    labels.zero_()
+    assert_close(hessian(weights), expected)
+
+
+def test_long_lists_take_turns_in_a_sum_of_hessians(monkeypatch):
+    batches, hessian_of = [], Softmax.expectation_hessian
+    monkeypatch.setattr(
+        Softmax,
+        "expectation_hessian",
+        lambda self, x, *rest: batches.append(len(x)) or hessian_of(self, x, *rest),
+    )
+    hessian = NDCGLoss().derivatives(torch.randn(32, 300), torch.randint(4, (32, 300)))[2]
+    assert batches == []
+    assert hessian((torch.arange(32) < 3).float()).shape == (300, 300)
+    assert batches == [1, 1, 1]
+
+
+@over(LOSSES)
+def test_a_call_in_inference_mode_does_not_spoil_a_later_one(make):
+    x, labels = randn(13, 17), torch.randint(3, (13, 17))
+    with torch.inference_mode():
+        expected = make()(x, labels)
+    value = make()(x.requires_grad_(), labels)
+    assert_close(value, expected)
+    assert torch.autograd.grad(value, x, create_graph=True)[0].isfinite().all()

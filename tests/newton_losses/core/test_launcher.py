@@ -6,30 +6,33 @@ import sys
 
 import pytest
 
-from newton_algorithms import _jit
+from newton_losses._core import launcher
 
 KERNEL = """
-import numba
 import numpy as np
 from helper import double
-from newton_algorithms._jit import Kernel
+from newton_losses._core.launcher import Kernel, count_workers, tasks_of
 
 @Kernel
-def fill(out):
-    for i in numba.prange(len(out)):
-        out[i] = double(i)
+def fill(worker, workers, inputs, options, outputs):
+    for i in tasks_of(worker, workers, len(outputs[0])):
+        outputs[0][i] = double(i)
 
 def total():
     out = np.zeros(1000)
-    fill(out, microseconds=1e6)
+    fill(count_workers(len(out), microseconds=1e6), (), (), (out,))
     return int(out.sum())
+
+def misses():
+    return fill._serial.stats.cache_misses.total() + fill._threaded.stats.cache_misses.total()
 """
 HELPER = """
-from newton_algorithms._jit import jit
+from elsewhere.constants import OFFSET
+from newton_losses._core.launcher import helper
 
-@jit()
+@helper
 def double(i):
-    return {} * i
+    return {} * i + OFFSET
 """
 
 
@@ -37,6 +40,8 @@ def double(i):
 def start(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
     (tmp_path / "helper.py").write_text(HELPER.format(2))
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/constants.py").write_text("OFFSET = 0")
 
     def start(code, **variables):
         environment = {**os.environ, "OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", **variables}
@@ -52,20 +57,22 @@ def output(process):
     return text.split()
 
 
-def test_two_processes_fill_the_cache_and_a_changed_helper_renews_it(start, tmp_path):
-    code = "import kernel; print(kernel.total(), kernel.double.stats.cache_misses.total())"
+def test_two_processes_fill_the_cache_and_a_changed_helper_or_constant_renews_it(start, tmp_path):
+    code = "import kernel; print(kernel.total(), kernel.misses())"
     assert [output(process)[0] for process in [start(code), start(code)]] == ["999000"] * 2
     assert output(start(code)) == ["999000", "0"]
     (tmp_path / "helper.py").write_text(HELPER.format(4))
     assert output(start(code))[0] == "1998000"
+    (tmp_path / "elsewhere/constants.py").write_text("OFFSET = 1")
+    assert output(start(code))[0] == "1999000"
 
 
-def test_a_change_to_the_shared_lanes_renews_the_cache(tmp_path, monkeypatch):
-    assert (_jit._SHARED / "vector.py").exists()
-    monkeypatch.setattr(_jit, "_SHARED", tmp_path)
-    digest, elsewhere = _jit._source_digest.__wrapped__, tmp_path / "kernels"
+def test_a_change_to_the_simd_type_renews_the_cache(tmp_path, monkeypatch):
+    assert (launcher._SIMD / "lanes.py").exists()
+    monkeypatch.setattr(launcher, "_SIMD", tmp_path)
+    digest, elsewhere = launcher._source_digest.__wrapped__, tmp_path / "kernels"
     before = digest(elsewhere)
-    (tmp_path / "vector.py").write_text("WIDTH = 16")
+    (tmp_path / "lanes.py").write_text("WIDTH = 16")
     assert digest(elsewhere) != before
 
 
@@ -97,3 +104,14 @@ print(*set(totals), len(totals))
         "999000",
         "205",
     ]
+
+
+def test_a_forked_child_stays_serial_even_if_it_is_the_first_to_load_the_launcher(start):
+    code = """
+import os, newton_losses
+if child := os.fork():
+    os.waitpid(child, 0)
+from newton_losses._core.launcher import count_workers
+print(count_workers(8, microseconds=1e6), flush=True)
+"""
+    assert output(start(code, NUMBA_NUM_THREADS="2", NUMBA_THREADING_LAYER="default")) == ["1", "2"]

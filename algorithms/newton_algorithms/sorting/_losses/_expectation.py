@@ -1,7 +1,6 @@
 """The fused route for a loss of each item's expected weight: a method's kernel, then the formula's."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ..._backends import kernels
 from .._operation import Operation, pack_finite
-from .._padding import Packed
+from .._padding import Lists, Packed
 from .._rank_weights import RankWeights, tabulate_full
 from ._list_loss import Derivatives
 
@@ -19,9 +18,8 @@ _ENTRIES_AT_ONCE = 2**16  # of the lists' Hessians, so that the work stays in th
 def expectation_kernel(formula: str, weights_of: Callable[[Any], RankWeights]) -> Callable[..., Any]:
     """What `fused_by` takes, given the name of the formula's kernel and the loss's weights on the ranks."""
 
-    def evaluate(
-        loss: Any, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
-    ) -> Derivatives | None:
+    def evaluate(loss: Any, arguments: Lists, order: int, scale: float) -> Derivatives | None:
+        x, labels, mask = arguments
         kernel = kernels("sorting", x.device.type).get(formula)
         operation = loss._operation("expectation", weights_of(loss))
         if kernel is None or isinstance(loss.temperature, Tensor) or labels.requires_grad:
@@ -35,27 +33,24 @@ def expectation_kernel(formula: str, weights_of: Callable[[Any], RankWeights]) -
         if (found := kernel(values, labels, mask, weights, scale)) is None:
             return None
         losses, slopes, curvatures = found
-        hessian_sum = partial(_hessian_sum, operation, lists, slopes, curvatures)
+
+        def hessian_sum(by: Tensor) -> Tensor:
+            weighted = lists.to_slots(slopes).double() * by.unsqueeze(1), curvatures.double() * by
+            return _sum_hessians(operation, lists, by.nonzero().squeeze(1), *weighted).to(by.dtype)
+
         return losses, pull_back(slopes) if order else slopes, hessian_sum
 
     return evaluate
 
 
-def _hessian_sum(
-    operation: Operation, lists: Packed, slopes: Tensor, curvatures: Tensor, by: Tensor
-) -> Tensor:
-    """Σ wᵢHᵢ for the weights `by`, a few lists at a time, so that it needs a few n×n matrices in all."""
+def _sum_hessians(operation: Operation, lists: Packed, chosen: Tensor, *derivatives: Tensor) -> Tensor:
+    """A few of the `chosen` lists at a time, so that it needs only a few n×n matrices in all."""
     x, n = lists.x.detach().double(), lists.x.shape[1]
-    rank_weights = operation.weights(lists)[0].double().expand_as(x)
-    slopes, curvatures = lists.to_slots(slopes).double() * by.unsqueeze(1), curvatures.double() * by
     items = lists.to_slots(torch.arange(n, device=x.device).expand_as(x))
-    total, chosen, step = x.new_zeros(n * n), by.nonzero().squeeze(1), max(1, _ENTRIES_AT_ONCE // n**2)
-    for start in range(0, len(chosen), step):
-        rows = chosen[start : start + step]
-        arguments = (
-            each.index_select(0, rows) for each in (x, lists.count, rank_weights, slopes, curvatures)
-        )
-        hessians, order = operation.method.expectation_hessian(*arguments)
+    arguments = x, lists.count, operation.weights(lists)[0].double().expand_as(x), *derivatives
+    total = x.new_zeros(n * n)
+    for rows in chosen.split(max(1, _ENTRIES_AT_ONCE // n**2)):
+        hessians, order = operation.method.expectation_hessian(*(a.index_select(0, rows) for a in arguments))
         places = items.index_select(0, rows).gather(1, order)
         total.index_add_(0, (places.unsqueeze(2) * n + places.unsqueeze(1)).flatten(), hessians.flatten())
-    return total.view(n, n).to(by.dtype)
+    return total.view(n, n)

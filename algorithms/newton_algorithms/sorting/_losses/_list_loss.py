@@ -1,5 +1,6 @@
 """What the losses on lists have in common: their options, their checks, and their shapes."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,37 +14,34 @@ from newton_losses._core.torch_private import is_concrete
 
 from .._methods import Temperature, choose_method
 from .._operation import Operation
-from .._padding import check_mask
+from .._padding import Lists, check_mask
 from .._rank_weights import RankWeights
 
-_Lists = tuple[Tensor, Tensor, Tensor | None]
 # Each list's loss and gradient, and the function from a weight for each list to Σ wᵢHᵢ.
 Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
 
 
-def fused_by(evaluate: Callable[..., Derivatives | None]) -> Callable[[Callable[..., Tensor]], Any]:
+def fused_by(evaluate: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Any]:
     """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
 
-    `evaluate` takes the formula's arguments, the highest order of derivative wanted, and a factor for the
-    losses and gradients. It may return None.
+    `evaluate` takes the loss, its `Lists`, the highest order of derivative wanted, and a factor for the
+    results. It returns `Derivatives`, or None to leave the call to the formula.
     """
 
     def decorate(formula: Callable[..., Tensor]) -> Any:
-        def losses(
-            loss: Any, x: Tensor, labels: Tensor, mask: Tensor | None, reduction: str = "none"
-        ) -> Tensor:
+        def losses(loss: Any, x: Tensor, labels: Tensor, mask: Any, reduction: str = "none") -> Tensor:
             def definition(x: Tensor) -> Tensor:
                 return reduce(formula(loss, x, labels, mask), reduction)
 
             def pull_back(cotangent: Tensor) -> Tensor:
                 return gradients * (cotangent.unsqueeze(1) if reduction == "none" else cotangent)
 
-            order, reduced = int(x.requires_grad and torch.is_grad_enabled()), reduction != "none"
+            order = int(x.requires_grad and torch.is_grad_enabled())
             scale = 1 / x.shape[0] if reduction == "mean" else 1.0
-            if not is_concrete(x) or (found := evaluate(loss, x, labels, mask, order, scale)) is None:
+            if not is_concrete(x) or (found := evaluate(loss, (x, labels, mask), order, scale)) is None:
                 return definition(x)
-            values, gradients, _ = found
-            return fused(x, (values.sum() if reduced else values, pull_back), definition)
+            values, gradients = found[:2]
+            return fused(x, (values if reduction == "none" else values.sum(), pull_back), definition)
 
         losses.evaluate = evaluate  # type: ignore[attr-defined]
         return losses
@@ -83,7 +81,7 @@ class ListLoss(nn.Module):
         check_shape("labels", labels, scores.shape)
         return labels
 
-    def _lists(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> _Lists:
+    def _lists(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Lists:
         """Check the arguments, and give them one batch axis."""
         if scores.ndim == 0:
             raise ValueError("scores must have an axis for the list; got a scalar")
@@ -100,7 +98,7 @@ class ListLoss(nn.Module):
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         formula: Any = type(self)._losses
         if hasattr(formula, "evaluate"):  # reducing inside the fused call saves a node of the graph
-            return formula(self, scores, labels, mask, self.reduction)
+            return formula(self, scores, labels, mask, reduction=self.reduction)
         return reduce(self._losses(scores, labels, mask), self.reduction)
 
     def forward(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -120,7 +118,12 @@ class ListLoss(nn.Module):
         scores, evaluate = promote("scores", scores)[0], getattr(self._losses, "evaluate", None)
         if evaluate is None or not is_concrete(scores) or not scores.numel():
             return None
-        found = evaluate(self, *self._lists(scores, labels, mask), 2, 1.0)
-        if found is None or scores.ndim == 2:
-            return found
-        return found[0].view(scores.shape[:-1]), found[1].view(scores.shape), found[2]
+        loss = self
+        if isinstance(self.temperature, Tensor):
+            if self.temperature.requires_grad:
+                return None
+            loss = copy.copy(self)
+            vars(loss)["temperature"] = self.temperature.item()
+        if (found := evaluate(loss, self._lists(scores, labels, mask), 2, 1.0)) is None:
+            return None
+        return found[0].view(scores.shape[:-1]), found[1].view_as(scores), found[2]

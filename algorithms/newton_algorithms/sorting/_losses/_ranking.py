@@ -11,9 +11,8 @@ from ..._backends import kernels
 from .._memory import check_memory
 from .._methods import Temperature, require_matrix
 from .._methods._distributions import LOG_ZERO, log_sum_exp
-from .._operation import temperature_factor
-from .._padding import masked, pack
-from ._list_loss import Derivatives, ListLoss, fused_by
+from .._padding import Lists, masked, pack
+from ._list_loss import ListLoss, fused_by
 
 
 def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
@@ -31,23 +30,17 @@ def _log_likelihood(log_mass: Tensor, right: Tensor) -> Linearised:
     return torch.where(right, log_mass, log_complement).sum((1, 2)), pull_back
 
 
-def cross_entropy(
-    loss: ListLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
-) -> Derivatives | None:
-    """`RankingLoss` by a back end, if one has a kernel for the method."""
+def cross_entropy(loss: ListLoss, lists: Lists, order: int, scale: float) -> tuple | None:
+    """A back end's `Derivatives`, and then how many items of each list count."""
     method = loss._operation("log_mass").method
-    if order == 2 and isinstance(loss.temperature, Tensor):  # only `forward` scales the scores
-        if loss.temperature.requires_grad:
-            return None
-        method.temperature = loss.temperature.item()
-    kernel = kernels("sorting", x.device.type).get((type(method), "ranking_loss"))
-    return None if kernel is None else kernel(method, x, labels, mask, order > 0, scale)
+    kernel = kernels("sorting", lists[0].device.type).get((type(method), "ranking_loss"))
+    return None if kernel is None else kernel(method, lists, order > 0, scale)
 
 
 class RankingLoss(ListLoss):
     """Binary cross-entropy between `soft_permutation(scores)` and the order of the labels.
 
-    With M[r, g] the mass of rank r on the items that share label g, and Q[r, g] = 1 where rank r belongs to
+    With M[r, g] the mass of rank r on the items that have label g, and Q[r, g] = 1 where rank r belongs to
     that label, a list of n real items has the loss −Σ (Q log M + (1 − Q) log(1 − M)) / n². Without ties
     that is the mean over the entries of P. Nothing is clamped and nothing underflows, so the worst mistakes
     keep their gradient. Infinite scores are left out like padding.
@@ -94,6 +87,6 @@ class RankingLoss(ListLoss):
 
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
         if isinstance(self.temperature, Tensor):
-            mask, method = masked(~scores.isinf(), mask, False), self._operation("log_mass").method
-            scores = masked(scores, mask) * temperature_factor(method, "log_mass", self.temperature, scores)
+            mask = masked(~scores.isinf(), mask, False)
+            scores = masked(scores, mask) * self._operation("log_mass").factor(self.temperature, scores)
         return super()._reduced(scores, labels, mask)

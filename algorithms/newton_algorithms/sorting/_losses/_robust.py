@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._methods import Temperature
-from .._padding import masked
+from .._padding import Lists, masked
 from ._list_loss import Derivatives, fused_by
 from ._ranking import RankingLoss, cross_entropy
 
@@ -27,18 +27,12 @@ def _level_off(losses: Tensor, knee: Tensor) -> Tensor:
     return knee * torch.atan(losses / knee)
 
 
-def _counts(x: Tensor, mask: Tensor | None) -> Tensor:
-    return masked(~x.isinf(), mask, False).sum(1)
-
-
-def _evaluate(
-    loss: RankingLoss, x: Tensor, labels: Tensor, mask: Tensor | None, order: int, scale: float
-) -> Derivatives | None:
+def _evaluate(loss: RankingLoss, lists: Lists, order: int, scale: float) -> Derivatives | None:
     """The chain rule on the cross-entropy's kernel."""
-    if (found := cross_entropy(loss, x, labels, mask, order, scale)) is None:
+    if (found := cross_entropy(loss, lists, order, scale)) is None:
         return None
-    losses, gradients, hessian_sum = found
-    knee = _knees(x.shape[1], scale, x.dtype, x.device).take(_counts(x, mask))
+    losses, gradients, hessian_sum, counts = found
+    knee = _knees(gradients.shape[1], scale, losses.dtype, losses.device).take(counts)
     slope = (knee / losses.hypot(knee)).square_()
     gradients = gradients * slope.unsqueeze(1)
 
@@ -77,6 +71,5 @@ class RobustRankingLoss(RankingLoss):
 
     @fused_by(_evaluate)
     def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        return _level_off(
-            super()._losses(scores, labels, mask), _knee(_counts(scores, mask).to(scores.dtype))
-        )
+        counts = masked(~scores.isinf(), mask, False).sum(1).to(scores.dtype)
+        return _level_off(super()._losses(scores, labels, mask), _knee(counts))

@@ -14,7 +14,7 @@ from newton_losses._core.autograd import Linearised, with_own_gradient
 
 from ._distributions import DISTRIBUTIONS, LOG_ZERO, PHI_OFFSET, log_sum_exp
 from ._method import Method
-from ._wiring import depth, partners
+from ._wiring import bitonic_stages, partners
 
 
 def _mix(rows: Tensor, sources: Tensor, mixing: Tensor, logs: bool) -> Tensor:
@@ -46,7 +46,7 @@ class Network(Method):
         return 4 / 3 if self.distribution == "logistic_phi" else 1
 
     def layers(self, n: int) -> int:
-        return depth(self.name, n)
+        return n if self.name == "odd_even" else bitonic_stages(n) * (bitonic_stages(n) + 1) // 2
 
     def footprint(self, operation: str, n: int) -> int:
         return self.layers(n) * n * (5 * n if operation in ("matrix", "loss") else 20)

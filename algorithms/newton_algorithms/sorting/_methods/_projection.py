@@ -26,7 +26,7 @@ def _project(point: Tensor, vertex: Tensor, count: Tensor) -> Tensor:
     """The nearest mix of the permutations of `vertex` to `point`. Both are in rising order."""
     excess = point - vertex
     blocks = _blocks(excess.detach(), count)
-    excess = excess - excess.gather(1, blocks)  # a shared offset would cost the mean its digits
+    excess = excess - excess.gather(1, blocks)  # a common offset would cost the mean its digits
     sums = torch.zeros_like(excess).scatter_add(1, blocks, excess)
     sizes = torch.zeros_like(excess).scatter_add(1, blocks, torch.ones_like(excess))
     return vertex + (excess - sums.gather(1, blocks) / sizes.gather(1, blocks))

@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 
-def _stages(n: int) -> int:
+def bitonic_stages(n: int) -> int:
     stages = 1
     while 2**stages < n:  # torch.compile cannot follow int.bit_length
         stages += 1
     return stages
-
-
-def depth(network: str, n: int) -> int:
-    return n if network == "odd_even" else _stages(n) * (_stages(n) + 1) // 2
 
 
 def partners(network: str, wires: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +27,7 @@ def partners(network: str, wires: Tensor) -> tuple[Tensor, Tensor]:
         # A stage mirrors each block onto itself, then halves it again and again.
         layers = [
             (2 ** (stage - step) if step else 2 ** (stage + 1) - 1, 2**stage)
-            for stage in range(_stages(len(wires)))
+            for stage in range(bitonic_stages(len(wires)))
             for step in range(stage + 1)
         ]
         flips, too_short = torch.tensor(layers, device=wires.device).split(1, 1)

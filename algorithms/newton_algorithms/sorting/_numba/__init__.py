@@ -1,6 +1,8 @@
 """The CPU back end. Every kernel takes and returns tensors, and a test ties it to its definition in torch."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from .._methods import Network, Projection, Softmax
 from . import comparators, metrics, projection, softmax_rows
@@ -14,13 +16,13 @@ from .softmax_operators import softmax_operator
 _network = partial(operate, network_operator, comparators.plan)
 _softmax = partial(operate, softmax_operator, softmax_rows.plan)
 
-KERNELS = {
+KERNELS: dict[Any, Callable[..., Any]] = {
     # A method's operations. They neither read padding nor write to it.
     **{(Network, operation): _network for operation in OPERATIONS},
     **{(Softmax, operation): _softmax for operation in ("matrix", "sort", "expectation")},
     **{(Projection, operation): projection.operate for operation in ("sort", "expectation")},
     "blocks": projection.blocks,
-    # Second copies of what is defined above the back end, each kept because it is several times as fast.
+    # Second copies of what is defined above the back end, each kept for its measured speed.
     "pack": pack,
     (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
     (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),

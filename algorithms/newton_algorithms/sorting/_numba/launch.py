@@ -12,9 +12,9 @@ from newton_losses._core.autograd import Linearised
 from newton_losses._core.launcher import Kernel, as_array
 from newton_losses._core.simd import Array
 
-from .._losses._list_loss import Derivatives
 from .._memory import check_memory
 from .._methods import Method
+from .._padding import Lists
 from .lists import read_labels
 
 OPERATIONS = {name: code for code, name in enumerate(("matrix", "sort", "expectation", "log_top"))}
@@ -46,17 +46,12 @@ def operate(
 
 
 def ranking_loss(
-    kernel: Kernel,
-    plan: Plan,
-    method: Method,
-    scores: Tensor,
-    labels: Tensor,
-    mask: Tensor | None,
-    gradient: bool,
-    scale: float,
-) -> Derivatives:
+    kernel: Kernel, plan: Plan, method: Method, lists: Lists, gradient: bool, scale: float
+) -> tuple:
+    (scores, labels, mask), (batch, n) = lists, lists[0].shape
     check_memory(method, "loss", scores, fused=True)
-    lists, (batch, n) = (as_array(scores).copy(), *read_labels(labels, mask)), scores.shape
+    counts = np.empty(batch, np.int64)
+    arrays = as_array(scores).copy(), *read_labels(labels, mask), counts
 
     def run(inputs: tuple[Array, ...], m: int, extended: bool = False) -> tuple[Array, Array, Array]:
         """The losses, their gradients, and an m×m matrix that plus its transpose is Σ wH."""
@@ -72,10 +67,10 @@ def ranking_loss(
 
     def hessian_sum(weights: Tensor) -> Tensor:
         check_memory(method, "hessian", scores, fused=True)
-        inputs = (*lists, as_array(weights).astype(np.float64))
+        inputs = (*arrays, as_array(weights).astype(np.float64))
         chosen = inputs[-1].nonzero()[0]
         half = run(tuple(array[chosen] for array in inputs), n)[2].sum(0) if len(chosen) else np.zeros((n, n))
         return torch.from_numpy((half + half.T).astype(losses.dtype))
 
-    losses, gradients, _ = run((*lists, np.empty(batch)), 0)
-    return torch.from_numpy(losses), torch.from_numpy(gradients), hessian_sum
+    losses, gradients, _ = run((*arrays, np.empty(batch)), 0)
+    return torch.from_numpy(losses), torch.from_numpy(gradients), hessian_sum, torch.from_numpy(counts)

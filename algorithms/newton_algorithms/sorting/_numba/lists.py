@@ -55,8 +55,9 @@ def find_groups(lists: Arrays, i: int, items: Array, groups: Array, scratch: Arr
     Returns:
         The list's length; 0 if it has only one label; −1 if it holds a NaN, which then fills its gradient.
     """
-    x, labels, mask, _ = lists
-    count, unknown, graded = _pack_list(x, mask, i, items), False, False
+    x, labels, mask, counts, _ = lists
+    counts[i] = count = _pack_list(x, mask, i, items)
+    unknown = graded = False
     for j in range(count):
         scratch[j] = labels[i, items[j]]
         unknown |= math.isnan(x[i, items[j]]) | math.isnan(scratch[j])

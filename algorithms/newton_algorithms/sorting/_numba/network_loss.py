@@ -180,7 +180,7 @@ def _differentiate(
 
 @Kernel
 def network_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
-    (scores, _, _, weights), (losses, gradients, halves) = lists, outputs
+    scores, weights, (losses, gradients, halves) = lists[0], lists[-1], outputs
     wants_gradient, factor, wiring, extended = options[0], options[1], options[2], options[-1]
     n, m, zero = scores.shape[1], halves.shape[1], constant(scores, 0)
     one = one_like(zero, extended)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from newton_losses._core.launcher import Kernel, helper
+from newton_losses._core.launcher import Kernel, inline
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
 from newton_losses._core.simd.extended import lift, log_of, one_like, plain, underflowed
 from newton_losses._core.simd.lanes import WIDTH, constant, lane, where, with_lane, zeros
@@ -11,7 +11,7 @@ from .comparators import carry, carry_back, compare, mix, new_tape, pull_back
 from .launch import LOG_TOP, MATRIX, SORT
 
 
-@helper
+@inline
 def _load(array: Array, first: int, buffer: Vectors, count: Vector) -> None:
     """Read the lists from `first` on, with zeros for padding. The last list fills any spare lanes."""
     for at in range(WIDTH):
@@ -22,7 +22,7 @@ def _load(array: Array, first: int, buffer: Vectors, count: Vector) -> None:
         buffer[w] = where(count > w, buffer[w], 0)
 
 
-@helper
+@inline
 def _store(buffer: Vectors, array: Array, counts: Array, first: int, row: int) -> None:
     for at in range(min(WIDTH, len(array) - first)):
         count = counts[first + at, 0]

@@ -18,7 +18,7 @@ Options = tuple[bool, float, bool]
 
 
 @helper
-def _pool(excess: Array, count: int, starts: Array, sums: Array) -> int:
+def _pool(excess: Array, count: int, starts: Array, sums: Array) -> np.intp:
     """Split `excess` into the blocks of its rising isotonic regression. Returns how many there are."""
     blocks, one = np.uintp(0), np.uintp(1)
     for q in range(count):
@@ -91,20 +91,17 @@ def operate(method: Projection, operation: str, x: Tensor, count: Tensor, *weigh
     scores, counts, (batch, n) = as_array(x), as_array(count).ravel(), x.shape
     is_full = counts[counts.argmin()] == n
     order = _argsort(scores if is_full else np.where(np.arange(n) < counts[:, None], scores, np.inf))
-    inputs, starts = (
-        (order, counts, as_array(weights[0]) if weights else scores),
-        np.empty((batch, n + 1), int),
-    )
+    inputs = order, counts, as_array(weights[0]) if weights else scores
     options = operation == "sort", 1 / method.temperature, method.per_item
+    starts = np.empty((batch, n + 1), np.intp)
 
-    def run(kernel: Kernel, source: Array, microseconds: float) -> Tensor:
+    def run(kernel: Kernel, source: Array, nanoseconds_per_item: float) -> Tensor:
         out = np.zeros(source.shape, scores.dtype)
-        kernel(count_workers(batch, microseconds), (source, *inputs), options, (out, starts))
+        workers = count_workers(batch, source.size * nanoseconds_per_item / 1000)
+        kernel(workers, (source, *inputs), options, (out, starts))
         return torch.from_numpy(out)
 
-    return run(_forward, scores, 0.01 * scores.size), lambda by: run(
-        _backward, as_array(by), 0.003 * scores.size
-    )
+    return run(_forward, scores, 10), lambda cotangent: run(_backward, as_array(cotangent), 3)
 
 
 def blocks(excess: Tensor, count: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def _hessian_by_gap(
 
 @Kernel
 def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
-    (scores, _, _, weights), (losses, gradients, halves) = lists, outputs
+    scores, weights, (losses, gradients, halves) = lists[0], lists[-1], outputs
     _, factor, growth, steepness = options  # the gradient costs next to nothing, so it is always found
     n, m, zero = scores.shape[1], halves.shape[1], constant(scores, 0)
     row = _Row(zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero), zeros(n, zero))

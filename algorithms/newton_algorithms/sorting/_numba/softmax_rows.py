@@ -10,7 +10,7 @@ import numpy as np
 from newton_losses._core.launcher import count_workers, helper, inline
 from newton_losses._core.simd import Array, Vector, Vectors
 from newton_losses._core.simd.elementary import exp, total
-from newton_losses._core.simd.lanes import WIDTH, where, with_lane
+from newton_losses._core.simd.lanes import WIDTH, lane_numbers, where
 
 from .._methods._softmax import LARGEST_GAP, Softmax
 
@@ -35,10 +35,8 @@ def sort_list(values: Array, count: int, steepness: float, order: Array, gaps: A
 @inline
 def ranks_from(first: int, count: int, zero: Vector) -> tuple[Vector, Vector]:
     """The next ranks, with the last one repeated past the end; and which of them are new."""
-    ranks = zero
-    for at in range(WIDTH):
-        ranks = with_lane(ranks, at, at)
-    return np.minimum(ranks + first, count - 1), ranks + first < count
+    ranks = lane_numbers(zero) + first
+    return np.minimum(ranks, count - 1), ranks < count
 
 
 @inline
