@@ -45,9 +45,9 @@ def check_shape(name: str, x: Tensor, shape: torch.Size) -> None:
 
 def promote(name: str, x: Tensor) -> tuple[Tensor, torch.dtype]:
     """Return `x` in the dtype to compute in (float32 or float64), and the dtype that results should have."""
+    if isinstance(x, Tensor) and (dtype := x.dtype) in (torch.float32, torch.float64):
+        return x, dtype
     check_real(name, x)
-    if x.dtype in (torch.float32, torch.float64):
-        return x, x.dtype
     if x.is_floating_point():
         return x.float(), x.dtype
     return x.double(), torch.get_default_dtype()  # float32 would merge large integers

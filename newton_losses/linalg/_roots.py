@@ -81,6 +81,7 @@ def sqrtm(
         ValueError: If `A` is not square, not finite, clearly asymmetric or clearly indefinite.
 
     Examples:
+        >>> import torch
         >>> sqrtm(torch.tensor([[5.0, 4.0], [4.0, 5.0]], dtype=torch.float16)).tolist()
         [[2.0, 1.0], [1.0, 2.0]]
     """
@@ -104,6 +105,7 @@ def inv_sqrtm(
         ValueError: As `sqrtm` does, and if `A` is singular and `ridge` is zero.
 
     Examples:
+        >>> import torch
         >>> inv_sqrtm(torch.diag(torch.tensor([0.0, 12.0])), ridge=4.0).diagonal().tolist()
         [0.5, 0.25]
     """

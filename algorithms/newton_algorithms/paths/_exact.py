@@ -30,6 +30,7 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
         ValueError: If a cost is negative or NaN, the shape is wrong, or walls cut off the target.
 
     Examples:
+        >>> import torch
         >>> shortest_path(torch.tensor([[1.0, 1.0, 9.0], [9.0, 9.0, 1.0], [9.0, 9.0, 1.0]]))
         tensor([[1., 1., 0.],
                 [0., 0., 1.],

@@ -1,8 +1,5 @@
 """Applies a method to users' lists, by the quickest route that is right for them."""
 
-import math
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
@@ -18,19 +15,9 @@ from ._rank_weights import RankWeights, own_rank, tabulate, tabulate_full
 Choice = tuple[str, Temperature, str]  # the user's method, temperature and distribution
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)  # a later call may need a gradient
-def _full_count(batch: int, n: int) -> Tensor:
-    return torch.full((batch, 1), n, device="cpu")
-
-
 def pack_finite(x: Tensor, mask: Tensor | None) -> Packed | None:
     """Lists that are seen to need no `Slots`. Off the CPU, looking would stall the device."""
-    if not x.is_cpu or not is_concrete(x):
-        return None
-    if mask is not None:
-        return kernels("sorting", "cpu")["pack"](x, mask)
-    return Packed(x, _full_count(*x.shape)) if math.isfinite(x.detach().sum().item()) else None
+    return kernels("sorting", "cpu")["pack"](x, mask) if x.is_cpu and is_concrete(x) else None
 
 
 class Operation:

@@ -171,9 +171,8 @@ def with_lane(x: Vector, index: int, value: float) -> Vector:
     return where(lane_numbers(x) == index, value, x)
 
 
-@intrinsic
-def zeros(typing: Any, shape: Any, like: Any) -> Any:
-    """A zeroed array whose elements have the type of `like`. It compiles far sooner than `np.zeros`."""
+def _allocate(shape: Any, like: Any, *, zeroed: bool) -> Any:
+    """An array whose elements have the type of `like`. It compiles far sooner than `np.zeros`."""
     sizes = types.UniTuple(types.intp, len(shape)) if isinstance(shape, types.BaseTuple) else types.intp
     kind = types.Array(types.unliteral(like), getattr(sizes, "count", 1), "C")
 
@@ -182,7 +181,12 @@ def zeros(typing: Any, shape: Any, like: Any) -> Any:
         aligned = copy.copy(context)  # Numba's 32 bytes can leave every float64 vector across two cache lines
         aligned.get_preferred_array_alignment = lambda _: 64
         array = _empty_nd_impl(aligned, builder, kind, list(extents))
-        cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
+        if zeroed:
+            cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
         return array._getvalue()
 
     return kind(sizes, like), emit
+
+
+zeros = intrinsic(lambda typing, shape, like: _allocate(shape, like, zeroed=True))
+empty = intrinsic(lambda typing, shape, like: _allocate(shape, like, zeroed=False))

@@ -7,7 +7,7 @@ from torch import Tensor
 from newton_losses._core.launcher import Kernel, count_workers, tasks_of
 from newton_losses._core.simd import Arrays
 from newton_losses._core.simd.dual import as_lanes
-from newton_losses._core.simd.lanes import WIDTH, zeros
+from newton_losses._core.simd.lanes import WIDTH, empty
 
 from .._definition import FAR, Problem
 from .sweeps import Graph, relax, relax_adjoint, trace, trace_adjoint
@@ -51,14 +51,14 @@ def _solve(worker: int, workers: int, graph: Graph, settings: Settings, outputs:
     for block in tasks_of(worker, workers, len(distances)):
         costs, cotangents = as_lanes(arrays[0, block]), as_lanes(arrays[1, block])
         results, gradients = as_lanes(arrays[2, block]), as_lanes(arrays[3, block])
-        history, state = zeros((steps + 1 if backward else 2, nodes), costs[0]), nodes + 2 * len(costs) + 1
+        history, state = empty((steps + 1 if backward else 2, nodes), costs[0]), nodes + 2 * len(costs) + 1
         weights = relax(graph, costs, sharpness, steps, history)
         as_lanes(distances[block])[0] = history[steps % len(history), graph[4]]
         length = most_steps
         if is_while or not backward:  # the While loop's length must be known before its history is allocated
-            length = trace(graph, weights, loop, length, zeros((2, state), costs[0]), results)
+            length = trace(graph, weights, loop, length, empty((2, state), costs[0]), results)
         if backward:
-            trail = zeros((length + 1, state), costs[0])
+            trail = empty((length + 1, state), costs[0])
             length = trace(graph, weights, loop, length, trail, results)
             d_weights = trace_adjoint(graph, weights, loop, trail[: length + 1], cotangents)
             for slot, gradient in enumerate(

@@ -22,7 +22,7 @@ def expectation_kernel(formula: str, weights_of: Callable[[Any], RankWeights]) -
         x, labels, mask = arguments
         kernel = kernels("sorting", x.device.type).get(formula)
         operation = loss._operation("expectation", weights_of(loss))
-        if kernel is None or isinstance(loss.temperature, Tensor) or labels.requires_grad:
+        if kernel is None or isinstance(operation.temperature, Tensor) or labels.requires_grad:
             return None
         if order == 2 and operation.method.expectation_hessian is None:
             return None

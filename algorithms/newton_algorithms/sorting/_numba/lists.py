@@ -33,10 +33,21 @@ def _pack(x: Array, mask: Array, packed: Array, counts: Array, items: Array) -> 
     return is_finite
 
 
-def pack(x: Tensor, mask: Tensor) -> Packed | None:
+@jit
+def _count_if_finite(x: Array, counts: Array) -> bool:
+    counts[:], strays = x.shape[1], 0
+    for score in x.ravel():
+        strays += not abs(score) < math.inf
+    return strays == 0
+
+
+def pack(x: Tensor, mask: Tensor | None) -> Packed | None:
     """None unless the scores of all real items are finite."""
     scores = as_array(x)
-    arrays = np.empty_like(scores), np.empty((len(scores), 1), np.int64), np.empty(scores.shape, np.int64)
+    counts = np.empty((len(scores), 1), np.int64)
+    if mask is None:
+        return Packed(x, torch.from_numpy(counts)) if _count_if_finite(scores, counts) else None
+    arrays = np.empty_like(scores), counts, np.empty(scores.shape, np.int64)
     return Packed(*map(torch.from_numpy, arrays)) if _pack(scores, as_array(mask), *arrays) else None
 
 

@@ -14,12 +14,11 @@ from .launch import LOG_TOP, MATRIX, SORT
 @inline
 def _load(array: Array, first: int, buffer: Vectors, count: Vector) -> None:
     """Read the lists from `first` on, with zeros for padding. The last list fills any spare lanes."""
-    for at in range(WIDTH):
-        source = min(first + at, len(array) - 1)
-        for w in range(len(buffer)):
-            buffer[w] = with_lane(buffer[w], at, array[source, w])
     for w in range(len(buffer)):
-        buffer[w] = where(count > w, buffer[w], 0)
+        x = count
+        for at in range(WIDTH):
+            x = with_lane(x, at, array[np.uintp(min(first + at, len(array) - 1)), w])
+        buffer[w] = where(count > w, x, 0)
 
 
 @inline
