@@ -22,6 +22,9 @@ class SampledHessians:
 
     def __call__(self, weights: Tensor) -> Tensor:
         left, right, diagonal = self._factors
+        if weights.is_cpu and 2 * len(chosen := weights.nonzero().squeeze(1)) <= len(weights):
+            left, right, weights = left[:, chosen], right[:, chosen], weights[chosen]
+            diagonal = None if diagonal is None else diagonal[chosen]
         half = _product(left.flatten(0, 1).T, (right * (weights.unsqueeze(1) / 2)).flatten(0, 1))
         total = half + half.T
         if diagonal is not None:
@@ -30,9 +33,9 @@ class SampledHessians:
 
     def multiply(self, weights: Tensor, vectors: Tensor) -> Tensor:
         left, right, diagonal = self._factors
-        shares, left, right = weights.repeat(len(left)) / 2, left.flatten(0, 1), right.flatten(0, 1)
-        total = _product(_product(vectors, left.T) * shares, right)
-        total.addmm_(_product(vectors, right.T) * shares, left)
+        halves, left, right = weights.repeat(len(left)) / 2, left.flatten(0, 1), right.flatten(0, 1)
+        total = _product(_product(vectors, left.T) * halves, right)
+        total.addmm_(_product(vectors, right.T) * halves, left)
         return total if diagonal is None else total.addcmul_(vectors, _product(weights[None], diagonal))
 
 

@@ -1,15 +1,15 @@
 """Gradients from a second solver call, on costs moved along the incoming gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arguments import check_positive, promote
-from .._dispatch import fused
+from newton_losses._core.arguments import check_positive, promote
+from newton_losses._core.autograd import Function, fused
+
 from ._noise import Distribution, Noise
 from ._perturbation import Solver, as_output, check_solution, check_solver, solve_samples
 
@@ -77,22 +77,6 @@ def imle(
     return partial(_interpolate, solver, step, Noise(noise, sigma, samples, generator))
 
 
-@dataclass(frozen=True)
-class _Second:
-    """What the second solver call needs besides tensors."""
-
-    solver: Solver
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    step: float
-
-    def gradient(self, inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
-        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
-        moved = inputs.add(incoming.nan_to_num(0.0, 0.0, 0.0), alpha=self.step)
-        others = solve_samples(self.solver, moved, self.args, self.kwargs).outputs.detach()
-        return _mean(others - solutions) / self.step + 0 * incoming
-
-
 def _mean(samples: Tensor) -> Tensor:
     return samples[0] if samples.shape[0] == 1 else samples.mean(0)
 
@@ -102,54 +86,46 @@ def _interpolate(
 ) -> Tensor:
     costs, dtype = promote("costs", costs)
     fixed = costs.detach()
-    # The solver gets copies, since it may write into its input.
-    if noise is None:
+    if noise is None:  # the solver gets a copy, since it may write into its input
         inputs, solutions = fixed[None], as_output(solver(fixed.clone(), *args, **kwargs), fixed)[None]
     else:
         inputs = fixed.sub(noise.draw(fixed), alpha=noise.sigma)
-        solutions = solve_samples(solver, inputs.clone(), args, kwargs).outputs
-    check_solution(solutions.shape[1:], costs.shape)
-    second, solutions = _Second(solver, args, kwargs, step), solutions.detach()
-    return fused(
-        costs,
-        lambda _: (_mean(solutions).clone(), partial(second.gradient, inputs, solutions)),
-        lambda costs: _Interpolation.apply(costs, inputs, solutions, second),
-    ).to(dtype)
+        solutions = solve_samples(solver, inputs, args, kwargs).outputs
+    check_solution(solutions[0], costs)
+    solutions = solutions.detach()
+
+    def gradient(inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
+        # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
+        moved = inputs.add(incoming.nan_to_num(0.0, 0.0, 0.0), alpha=step)
+        others = solve_samples(solver, moved, args, kwargs).outputs.detach()
+        return _mean(others - solutions) / step + 0 * incoming
+
+    found = _mean(solutions).clone(), partial(gradient, inputs, solutions)
+    return fused(costs, found, lambda x: _Interpolation.apply(x, inputs, solutions, gradient)).to(dtype)
 
 
-class _Interpolation(torch.autograd.Function):
-    generate_vmap_rule = True
+class _Interpolation(Function):
+    saves = ("costs", "inputs", "solutions")
 
     @staticmethod
-    def forward(costs: Tensor, inputs: Tensor, solutions: Tensor, second: _Second) -> Tensor:
+    def forward(costs: Tensor, inputs: Tensor, solutions: Tensor, gradient: Callable[..., Tensor]) -> Tensor:
         return solutions.mean(0)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, ctx.second = inputs
-        ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
         costs, inputs, solutions = ctx.saved_tensors
-        gradient = ctx.second.gradient(inputs, solutions, incoming.detach())
+        gradient = ctx.options(inputs, solutions, incoming.detach())
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             gradient = _Final.apply(gradient, costs, incoming)
         return gradient, None, None, None
 
 
-class _Final(torch.autograd.Function):
+class _Final(Function):
     """Ties a gradient to its inputs in order to refuse, where `once_differentiable` would give zero."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(gradient: Tensor, *_: Tensor) -> Tensor:
         return gradient.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
