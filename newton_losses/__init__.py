@@ -2,7 +2,7 @@
 
 from ._inject import InjectFisher
 from ._loss import NewtonLoss
-from ._protocol import FusedLoss
+from ._protocol import FusedLoss, HessianProducts, HessianSum
 from ._step_info import StepInfo
 
-__all__ = ["FusedLoss", "InjectFisher", "NewtonLoss", "StepInfo"]
+__all__ = ["FusedLoss", "HessianProducts", "HessianSum", "InjectFisher", "NewtonLoss", "StepInfo"]

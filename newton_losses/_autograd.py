@@ -13,7 +13,7 @@ from ._scalars import is_finite, read
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
 _BATCHED_ELEMENTS = 2**16
 
-# Rows whose products disagree by more than this share are tested for coupling exactly.
+# Rows whose products disagree by more than this fraction are tested for coupling exactly.
 _SUSPICIOUS = 1e-4
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ._call import Call, Gradients
+from ._core.operators import define_operator
+from ._core.torch_private import backward_keeps_graph
 from ._scalars import Scalar, is_finite, magnitude, read, where
 from ._stepper import STEPPERS, Stepper
 
@@ -87,8 +89,7 @@ def _redirect(stepper: Stepper, call: Call, gradient: Tensor, upstream: Tensor |
     return stepper.step(call, gradients, None, gradient.dtype).reshape(gradient.shape)
 
 
-@torch.library.custom_op("newton_losses::redirect", mutates_args=())
-def _opaque_redirect(
+def _redirect_by_handle(
     gradient: Tensor,
     reported: Tensor | None,
     mask: Tensor | None,
@@ -104,9 +105,7 @@ def _opaque_redirect(
     return _redirect(STEPPERS[handle], call, own, upstream).clone(memory_format=torch.contiguous_format)
 
 
-@_opaque_redirect.register_fake
-def _(gradient: Tensor, *options: Any) -> Tensor:
-    return gradient.new_empty(gradient.shape)
+_opaque_redirect = define_operator("redirect", _redirect_by_handle, batched=0)
 
 
 class Attach(torch.autograd.Function):
@@ -128,7 +127,7 @@ class Attach(torch.autograd.Function):
         if ctx.inputs is None:
             raise RuntimeError("backward through a NewtonLoss a second time needs retain_graph=True")
         stepper, call, derive, call.loss, dtype = ctx.inputs
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_keeps_graph():
             ctx.inputs = None  # a loss kept for logging must not keep its graph alive
         upstream: Scalar
         if incoming.ndim:

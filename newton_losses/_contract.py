@@ -7,9 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._stepper import check_choice
-
-_REDUCTIONS = ("mean", "sum", "none")
+from ._core.arguments import REDUCTIONS, check_choice, reduce
 
 
 def _parameters(loss_fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -29,8 +27,8 @@ def resolve_reduction(own: object, requested: str | None) -> str:
     """Follow the loss's own reduction. Only a loss that does not reduce can be given another."""
     own = "mean" if own == "batchmean" else own
     if requested is None:
-        return str(own) if own in _REDUCTIONS else "mean"
-    check_choice("reduction", requested, _REDUCTIONS)
+        return str(own) if own in REDUCTIONS else "mean"
+    check_choice("reduction", requested, REDUCTIONS)
     if own in ("mean", "sum") and requested != own:
         raise ValueError(f"reduction={requested!r} contradicts the loss's own reduction, {own!r}")
     return requested
@@ -55,6 +53,4 @@ def reduce_losses(losses: object, batch_shape: tuple[int, ...], reduction: str) 
             f"the loss returned shape {tuple(shape)}. It must return a loss per sample or per element, whose "
             f"shape starts with the batch's {tuple(batch_shape)}{scalar}."
         )
-    if reduction == "none" or not shape:
-        return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
+    return reduce(losses, reduction) if shape else losses

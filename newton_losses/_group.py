@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ._core.torch_private import shadows_collectives
+
 # The DistributedDataParallel models that each group found at its first step.
 _models: "weakref.WeakKeyDictionary[Group, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 
@@ -69,13 +71,9 @@ class Group:
         if self not in _models:
             classes = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
             _models[self] = weakref.WeakSet(x for x in gc.get_referrers(*classes) if type(x) in classes)
-        if any(map(_shadows_collectives, _models[self])):
+        if any(map(shadows_collectives, _models[self])):
             raise RuntimeError(
                 "process_group cannot be used under DistributedDataParallel.join(): a process that runs out "
                 "of batches would leave the others waiting. Drop process_group, so that each process uses "
                 "its own batch, or give every process the same number of steps; a batch may be empty."
             )
-
-
-def _shadows_collectives(model: Any) -> bool:
-    return model._join_config.enable and not model._join_config.throw_on_early_termination

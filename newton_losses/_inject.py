@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ._backward import Redirect
+from ._core.arguments import check_choice
 from ._module import NewtonModule
-from ._stepper import Stepper, check_choice
+from ._stepper import Stepper
 
 
 class InjectFisher(NewtonModule):

@@ -1,7 +1,8 @@
-"""What the wrapper and the layer share as modules."""
+"""What the wrapper and the layer have in common as modules."""
 
 from torch import Tensor, nn
 
+from ._core.arguments import check_count
 from ._state import State
 from ._step_info import StepInfo
 from ._stepper import Stepper
@@ -12,8 +13,8 @@ class NewtonModule(nn.Module):
 
     def __init__(self, stepper: Stepper, reduction: str, batch_dims: int | None) -> None:
         super().__init__()
-        if batch_dims is not None and (type(batch_dims) is not int or batch_dims < 0):
-            raise ValueError(f"batch_dims must be an integer that is not negative; got {batch_dims!r}")
+        if batch_dims is not None:
+            check_count("batch_dims", batch_dims, 0)
         self._stepper = stepper
         self.reduction, self._batch_dims = reduction, batch_dims
 

@@ -4,14 +4,14 @@ import copy
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection
-from numbers import Real
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._call import Call, Gradients
+from ._core.arguments import check_choice, check_positive, is_number
 from ._curvature import CURVATURES, Problem, Solution
 from ._group import Group
 from ._guard import Guard, cap_rows
@@ -29,15 +29,6 @@ _handles = itertools.count()
 STEPPERS: "weakref.WeakValueDictionary[int, Stepper]" = weakref.WeakValueDictionary()
 
 
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
-
-
-def is_finite_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
 class Stepper:
     """The options and running state of one wrapper or layer."""
 
@@ -52,12 +43,12 @@ class Stepper:
     ) -> None:
         check_choice("curvature", curvature, CURVATURES)
         check_choice("indefinite", indefinite, ("abs", "keep"))
-        if damping != "auto" and not (is_finite_number(damping) and float(damping) >= 0):
+        if damping != "auto" and not (is_number(damping) and 0 <= float(damping) < math.inf):
             raise ValueError(
                 f"damping must be 'auto' or a finite number that is not negative; got {damping!r}"
             )
-        if not callable(grad_scale) and not (is_finite_number(grad_scale) and grad_scale > 0):
-            raise ValueError(f"grad_scale must be a positive number or a callable; got {grad_scale!r}")
+        if not callable(grad_scale):
+            check_positive("grad_scale, unless it is a callable,", grad_scale)
         self.curvature, self.indefinite, self.grad_scale = curvature, indefinite, grad_scale
         self.damping = None if damping == "auto" else float(damping)
         self.group = Group(process_group)

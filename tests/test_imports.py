@@ -67,8 +67,7 @@ def test_no_loss_or_operator_of_sorting_knows_numpy_or_a_back_end():
     ],
 )
 def test_one_file_talks_to_each_part_of_the_runtime(pattern, home):
-    folders = ["algorithms", *(f"newton_losses/{name}" for name in ("_core", "linalg", "nn", "diagnostics"))]
-    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    paths = [path for folder in ("algorithms", "newton_losses") for path in (ROOT / folder).rglob("*.py")]
     assert [path.name for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))] == [home]
 
 

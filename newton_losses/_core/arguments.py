@@ -16,9 +16,12 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def is_number(value: object) -> bool:
+    return type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+
+
 def check_positive(name: str, value: Any) -> None:
-    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    if not is_number or not 0 < value < math.inf:
+    if not is_number(value) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a positive, finite number; got {value!r}")
 
 

@@ -1,6 +1,7 @@
 """Every private call into torch, so that a new release of it can break only this file."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,3 +33,8 @@ def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor
 def backward_keeps_graph() -> bool:
     """Whether the backward pass that is running retains its graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def shadows_collectives(model: Any) -> bool:
+    """Whether a DistributedDataParallel `model` is under a join in which finished processes stay on."""
+    return model._join_config.enable and not model._join_config.throw_on_early_termination

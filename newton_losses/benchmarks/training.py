@@ -117,16 +117,16 @@ class _Trainer:
         history.append(record | metrics)
 
     def _step(self) -> Tensor | None:
-        """Returns this process's share of the batch's loss, or None if the gradient is not finite."""
+        """Returns this process's part of the batch's loss, or None if the gradient is not finite."""
         training, batch = self.training, self.task.sample(self.batches)
         if len(batch[0]) < self.size:
             raise ValueError(f"a batch of {len(batch[0])} cannot be shared by {self.size} processes")
         inputs, *targets = (x.tensor_split(self.size)[self.rank].to(self.device) for x in batch)
-        share = len(inputs) / len(batch[0])
+        fraction = len(inputs) / len(batch[0])
         self.optimizer.zero_grad()
         loss = self.criterion(self.network(inputs), *targets)
         # The wrapper weights uneven parts by itself.
-        (loss * (share * self.size) if self.size > 1 and training.curvature == "none" else loss).backward()
+        (loss * (fraction * self.size) if self.size > 1 and training.curvature == "none" else loss).backward()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         # A spike may overflow the norm and still be finite, so look at the entries.
         if not math.isfinite(sum(gradient.sum().item() for gradient in gradients)):
@@ -136,7 +136,7 @@ class _Trainer:
         self.optimizer.param_groups[0]["lr"] = training.learning_rate_at(self.step)
         self.optimizer.step()
         self.step += 1
-        return loss.detach() * share
+        return loss.detach() * fraction
 
     def evaluate(self, split: str) -> dict[str, float]:
         self.model.eval()

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from newton_losses import InjectFisher, NewtonLoss
-
-CURVATURES = ["fisher", "hessian", "sample_fisher"]
+from newton_losses._curvature import CURVATURES
 
 
 def wavy(y, q):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from newton_losses import InjectFisher, NewtonLoss
+from newton_losses._curvature import CURVATURES
 
 # The output size, and where each batch of ten is cut between the processes.
 LAYOUTS = {
@@ -22,9 +23,7 @@ LAYOUTS = {
 }
 CASES = [
     (kind, damping, layout)
-    for kind, damping, layout in itertools.product(
-        ["fisher", "hessian", "sample_fisher", "layer"], ["auto", 0.5], LAYOUTS
-    )
+    for kind, damping, layout in itertools.product([*CURVATURES, "layer"], ["auto", 0.5], LAYOUTS)
     if layout != "matrix-free" or kind == "hessian"
 ]
 NAN_STEP, SPIKE_STEP = 2, 12

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from newton_losses import InjectFisher, NewtonLoss
-
-CURVATURES = ["fisher", "hessian", "sample_fisher"]
+from newton_losses._curvature import CURVATURES
 
 
 def step(criterion, count=6):

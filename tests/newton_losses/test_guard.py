@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from newton_losses import InjectFisher, NewtonLoss
-
-CURVATURES = ["fisher", "hessian", "sample_fisher"]
+from newton_losses._curvature import CURVATURES
 
 
 def gradient(criterion, y, *args):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from newton_losses import InjectFisher, NewtonLoss
+from newton_losses._curvature import CURVATURES
 
-pytestmark = pytest.mark.parametrize("curvature", ["fisher", "hessian", "sample_fisher"])
+pytestmark = pytest.mark.parametrize("curvature", CURVATURES)
 
 
 def gradient(criterion, y, /, *args, **kwargs):

@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from newton_losses import InjectFisher, NewtonLoss
+from newton_losses._curvature import CURVATURES
 
-KINDS = ["fisher", "hessian", "sample_fisher", "layer"]
+KINDS = [*CURVATURES, "layer"]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 both_dampings = pytest.mark.parametrize("damping", ["auto", 0.5])
 
@@ -78,7 +79,7 @@ def test_autocast_with_a_scaler_gives_the_float32_gradient(kind, damping, dtype)
     assert (model.weight.grad - expected).norm() < 0.03 * expected.norm()
 
 
-@pytest.mark.parametrize("curvature", KINDS[:3])
+@pytest.mark.parametrize("curvature", CURVATURES)
 def test_a_scaler_saves_small_float16_gradients(curvature):
     y, q = torch.randn(2, 8, 3)
     criterion = NewtonLoss(lambda y, q: 1e-8 * loss(y.float(), q), curvature)
@@ -109,7 +110,7 @@ def test_a_bad_batch_reaches_the_scaler_and_not_the_state(kind, damping, fault):
 
 
 @both_dampings
-@pytest.mark.parametrize("curvature", KINDS[:3])
+@pytest.mark.parametrize("curvature", CURVATURES)
 def test_accumulation_and_sums_of_losses_weight_the_directions(curvature, damping):
     y, q, other = torch.randn(3, 8, 3)
     criterion = warmed(curvature, damping).eval()

@@ -42,8 +42,6 @@ class FenchelYoungLoss(nn.Module):
         (3.0, [[0.0, 0.0], [1.0, 0.0]])
     """
 
-    matrix_free = True
-
     def __init__(
         self,
         solver: Solver,

@@ -81,8 +81,6 @@ class _Samples(NamedTuple):
 class Smoothed:
     """What `smoothed` returns."""
 
-    matrix_free = True
-
     def __init__(self, fn: Solver, noise: Noise, variance_reduction: str, dims: int | None) -> None:
         self._fn, self._noise, self._variance_reduction = fn, noise, variance_reduction
         self.output_dims = dims

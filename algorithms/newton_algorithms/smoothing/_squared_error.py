@@ -29,8 +29,6 @@ class SmoothedSquaredError(nn.Module):
         tensor(1.)
     """
 
-    matrix_free = True
-
     def __init__(self, solver: Smoothed, *, reduction: Literal["mean", "sum", "none"] = "mean") -> None:
         super().__init__()
         if not isinstance(solver, Smoothed) or solver.output_dims is None:

@@ -6,19 +6,26 @@ from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
+from ..._curvature import CURVATURES
 from ..task import Training
 
 
-class CurvatureName(StrEnum):
-    NONE = "none"
-    FISHER = "fisher"
-    HESSIAN = "hessian"
-    SAMPLE_FISHER = "sample-fisher"
+def choices(names: Iterable[str]) -> Any:
+    """The type of an option that takes one of a table's names, spelt with hyphens."""
+    return StrEnum("Choice", {name: name.replace("_", "-") for name in names})
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}"
+
+
+CurvatureName: Any = choices(["none", *CURVATURES])
 
 
 def positive(value: float | None) -> float | None:

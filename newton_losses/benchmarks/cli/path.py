@@ -1,14 +1,16 @@
 """newton-losses path"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from ..paths.losses import DISTANCES, METHODS, WITHOUT_HESSIAN
 from ..task import Training
 from . import options
 
-Method = Literal["fenchel-young", "bellman-ford", "smoothed-loss", "smoothed-algorithm", "blackbox", "imle"]
+Method: Any = options.choices(METHODS)
+Distance: Any = options.choices(DISTANCES)
 
 # The published schedule: epochs 30 and 40 of 50.
 DECAY_AT = (0.6, 0.8)
@@ -18,7 +20,7 @@ LEARNING_RATES = {"small": 1e-2, "resnet": 1e-3}
 def path(
     method: Annotated[Method, typer.Option(help="How gradients pass the solver.")] = "fenchel-young",
     loss: Annotated[
-        Literal["l1", "l2"] | None,
+        Distance | None,
         typer.Option(help="Distance between paths.", show_default="l2; l1 for blackbox and imle"),
     ] = None,
     loop: Annotated[
@@ -64,16 +66,15 @@ def path(
     from ..comparison import compare, console
     from ..figures import can_plot
     from ..paths.drawing import draw_maps
-    from ..paths.losses import WITHOUT_HESSIAN
     from ..paths.path_task import PathTask
 
-    if method in WITHOUT_HESSIAN and options.CurvatureName.HESSIAN in (curvature or ()):
+    if method in WITHOUT_HESSIAN and "hessian" in (curvature or ()):
         raise typer.BadParameter(f"{method} has no Hessian; use fisher", param_hint="--curvature")
     task = PathTask(
         data=data,
         size=size,
-        method=method.replace("-", "_"),
-        loss=loss,
+        method=method.name,
+        loss=loss and loss.name,
         loop=loop,
         temperature=temperature,
         samples=samples,

@@ -1,12 +1,15 @@
 """newton-losses rank"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
+from ..ranking.losses import LOSSES
 from ..task import Training
 from . import options
+
+Loss: Any = options.choices(LOSSES)
 
 
 def rank(
@@ -21,7 +24,7 @@ def rank(
         typer.Option(help="Score --data with this saved model, and do not train.", dir_okay=False),
     ] = None,
     loss: Annotated[
-        Literal["ndcg", "ranking", "spearman", "softmax"],
+        Loss,
         typer.Option(help="softmax is the plain listwise one."),
     ] = "ndcg",
     method: Annotated[str, typer.Option(help="A sorting method, such as bitonic.")] = "neural_sort",
@@ -50,7 +53,7 @@ def rank(
     task = RankTask(
         read_documents(data),
         None if test is None else read_documents(test),
-        loss=loss,
+        loss=loss.name,
         method=method.replace("-", "_"),
         temperature=temperature,
         k=k,

@@ -1,23 +1,31 @@
 """newton-losses sort"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS
+
+from ..digits.losses import CONTROLS, SORTING_LOSSES
 from ..task import Training
 from . import options
 
+Loss: Any = options.choices([*SORTING_LOSSES, *CONTROLS])
+_METHODS = options.listed(name for name, method in METHODS.items() if method.has_matrix)
+
 
 def sort(
-    method: Annotated[str, typer.Option(help="odd_even, bitonic, neural_sort or soft_sort.")] = "odd_even",
-    distribution: Annotated[str, typer.Option(help="The networks' comparator, such as logistic.")] = "cauchy",
+    method: Annotated[str, typer.Option(help=f"{_METHODS}.")] = "odd_even",
+    distribution: Annotated[
+        str, typer.Option(help=f"The networks' comparator: {options.listed(DISTRIBUTIONS)}.")
+    ] = "cauchy",
     temperature: Annotated[
         float | None, typer.Option(help="Softness.", show_default="as published", callback=options.positive)
     ] = None,
     n: Annotated[int, typer.Option("--n", help="Numbers in a list.", min=2)] = 5,
     loss: Annotated[
-        Literal["stable", "robust", "naive", "ranknet", "listmle", "pairwise-cauchy"],
+        Loss,
         typer.Option(help="naive is the published float32 cross-entropy. The last three use no sort."),
     ] = "stable",
     curvature: options.Curvatures = None,
@@ -44,7 +52,7 @@ def sort(
         distribution=distribution.replace("-", "_"),
         temperature=temperature,
         n=n,
-        loss=loss.replace("-", "_"),
+        loss=loss.name,
         model=model,
         batch=batch,
     )

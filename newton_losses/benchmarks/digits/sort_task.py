@@ -6,15 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from newton_algorithms import RankingLoss, RobustRankingLoss
+from newton_algorithms import RankingLoss
 
-from ..naive import NaiveRankingLoss
 from ..task import Predict
-from .controls import CONTROLS
 from .data import load_digits
+from .losses import CONTROLS, SORTING_LOSSES
 from .models import DIGITS_PER_NUMBER, PublishedScorer, SmallScorer, resized_for
 
-_LOSSES = {"stable": RankingLoss, "robust": RobustRankingLoss, "naive": NaiveRankingLoss}
 _PLACE_VALUES = torch.tensor([1000, 100, 10, 1])
 _EVALUATION_LISTS = {"validation": 1000, "test": 5000}
 _EVALUATION_NUMBERS_AT_ONCE = 1000
@@ -47,7 +45,7 @@ class SortTask:
         if loss in CONTROLS:
             self._loss, description = partial(CONTROLS[loss], temperature=temperature), loss.replace("_", "-")
         else:
-            self._loss = _LOSSES[loss](method, temperature=temperature, distribution=distribution)
+            self._loss = SORTING_LOSSES[loss](method, temperature=temperature, distribution=distribution)
             relaxation = method if method in ("neural_sort", "soft_sort") else f"{method} ({distribution})"
             description = f"{relaxation}, {loss}"
         digits = load_digits(data)

@@ -69,7 +69,7 @@ class _Mean:
     """The mean of a smoothed loss, which still offers its own derivatives."""
 
     def __init__(self, loss: Any) -> None:
-        self._loss, self.output_dims, self.matrix_free = loss, loss.output_dims, loss.matrix_free
+        self._loss, self.output_dims = loss, loss.output_dims
 
     def __call__(self, costs: Tensor, label: Tensor) -> Tensor:
         return self._loss(costs, label).mean()

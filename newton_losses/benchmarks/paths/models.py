@@ -20,7 +20,7 @@ class SmallCosts(nn.Module):
 
     def __init__(self, kinds: int = 16) -> None:
         super().__init__()
-        self.templates = nn.Parameter(torch.randn(kinds, _PIXELS) / 4)  # wide, so that kinds start apart
+        self.templates = nn.Parameter(torch.randn(kinds, _PIXELS) / 4)  # large, so that kinds start apart
         self.biases = nn.Parameter(torch.zeros(kinds))
         self.log_prices = nn.Parameter(torch.randn(kinds) / _PRICE_PACE)
 

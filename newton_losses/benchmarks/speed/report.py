@@ -24,7 +24,7 @@ def report(areas: list[str], *, wide: bool, memory: bool, match: str, out: Path 
     unit, name = ("MB", "memory") if memory else ("ms", "speed")
     machine = f"{platform.machine()}, torch {torch.__version__}, threads: {torch.get_num_threads()}"
     table = Table("operation", "peer", title=machine, caption="ratio: the peer's figure over ours")
-    for heading in (f"ours {unit}", f"peer {unit}", "ratio", *([] if memory else ["aim"])):
+    for heading in (f"ours {unit}", f"peer {unit}", "ratio"):
         table.add_column(heading, justify="right", no_wrap=True)
     rows = []
     bars = progress_bars()
@@ -37,12 +37,9 @@ def report(areas: list[str], *, wide: bool, memory: bool, match: str, out: Path 
                 if match not in case.name:
                     continue
                 ours, peer = _figures(case, memory)
-                ratio = peer / ours
-                aim = f"{case.target:.3g}" if ratio >= case.target else f"missed {case.target:.3g}"
-                figures = f"{ours:.4g}", f"{peer:.4g}", f"{ratio:.3g}", *([] if memory else [aim])
-                table.add_row(case.name, case.peer_name, *figures)
+                table.add_row(case.name, case.peer_name, f"{ours:.4g}", f"{peer:.4g}", f"{peer / ours:.3g}")
                 names = {"area": area, "operation": case.name, "peer": case.peer_name}
-                rows.append(names | {f"ours_{unit}": ours, f"peer_{unit}": peer, "target": case.target})
+                rows.append(names | {f"ours_{unit}": ours, f"peer_{unit}": peer})
                 bars.update(bar, advance=1, refresh=True)
             bars.remove_task(bar)
     if not rows:

@@ -160,7 +160,6 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
 def _named() -> Iterator[Case]:
     for n in (5, 10, 32):
         yield _ranking("odd_even", _Input(n))
-        yield _ranking("odd_even", _Input(n), "hessian")
     for method in ("bitonic", "neural_sort", "soft_sort"):
         yield _ranking(method, _Input(16))
     for n in (100, 1000, 10_000):

@@ -7,19 +7,31 @@ from dataclasses import dataclass
 
 Operation = Callable[[], object]
 
+RUN = 200
 _ROUNDS = 9
 _MIN_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Case:
-    """One row of the table. `target` is the least ratio of the peer's time to ours that we aim for."""
+    """One row of the table. A call of `ours` takes this many `steps`, and a call of `peer` takes one."""
 
     name: str
     ours: Operation
     peer_name: str
     peer: Operation
-    target: float = 2.0
+    steps: int = 1
+
+
+def from_the_start(make_step: Callable[[], Operation]) -> Operation:
+    """A fresh wrapper's first `RUN` steps. A running Hessian's steps differ, and the first cost most."""
+
+    def run() -> None:
+        step = make_step()
+        for _ in range(RUN):
+            step()
+
+    return run
 
 
 def _seconds_per_call(operation: Operation, seconds: float) -> float:
@@ -32,7 +44,7 @@ def _seconds_per_call(operation: Operation, seconds: float) -> float:
 
 
 def measure(case: Case, seconds: float = 0.6) -> tuple[float, float]:
-    """Median seconds per call of ours and of the peer, after a warm-up call, in about `seconds` overall."""
+    """Median seconds per step of ours and of the peer, after a warm-up call, in about `seconds` overall."""
     case.ours()
     case.peer()
     deadline = time.perf_counter() + 2 * seconds
@@ -41,4 +53,4 @@ def measure(case: Case, seconds: float = 0.6) -> tuple[float, float]:
     while len(rounds) < _MIN_ROUNDS or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
         rounds.append((_seconds_per_call(case.ours, burst), _seconds_per_call(case.peer, burst)))
     ours, peer = zip(*rounds, strict=True)
-    return statistics.median(ours), statistics.median(peer)
+    return statistics.median(ours) / case.steps, statistics.median(peer)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from newton_algorithms import RankingLoss
+
 from ... import InjectFisher, NewtonLoss
 from ..naive import NaiveRankingLoss
-from .timing import Case
+from .timing import RUN, Case, from_the_start
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -38,24 +40,54 @@ def _by_hand(curvature: str, loss: Loss, y: Tensor, labels: Tensor) -> None:
 
 
 def _against_torch_func(name: str, curvature: str, loss: Loss, y: Tensor, labels: Tensor) -> Case:
-    ours = partial(_step, NewtonLoss(loss, curvature), y, labels)
+    ours = partial(_step, NewtonLoss(loss, curvature, 1.0), y, labels)
     peer = "vmap(hessian)" if curvature == "hessian" else "dense Fisher"
-    return Case(f"{curvature} around {name}", ours, peer, partial(_by_hand, curvature, loss, y, labels))
+    return Case(
+        f"{curvature}, λ = 1, around {name}", ours, peer, partial(_by_hand, curvature, loss, y, labels)
+    )
+
+
+def _against_plain(name: str, curvature: str, loss: Loss, peer: tuple[str, Loss], *arguments: Tensor) -> Case:
+    """Automatic damping, averaged over a run, against the peer's plain step."""
+    ours = from_the_start(lambda: partial(_step, NewtonLoss(loss, curvature), *arguments))
+    return Case(
+        f"{curvature} around {name}, mean of {RUN}", ours, peer[0], partial(_step, peer[1], *arguments), RUN
+    )
+
+
+def _lists(n: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(100, n, requires_grad=True), torch.rand(100, n)
 
 
 def cases(wide: bool) -> Iterator[Case]:
+    diffsort = NaiveRankingLoss()
+    for n in (6, 7, 8, 9, 16, 24) if wide else (5, 10, 32):
+        yield _against_plain(
+            f"RankingLoss, 100×{n}", "hessian", RankingLoss(), ("diffsort (plain)", diffsort), *_lists(n)
+        )
+    for n in (5, 20) if wide else (10,):
+        for curvature in ("fisher", "hessian"):
+            yield _against_plain(
+                f"diffsort, 100×{n}", curvature, diffsort, ("no wrapper", diffsort), *_lists(n)
+            )
     if not wide:
-        y, labels = torch.randn(100, 10, requires_grad=True), torch.rand(100, 10)
-        name, loss = "diffsort, n=10", NaiveRankingLoss()
-        fisher, plain = (partial(_step, f, y, labels) for f in (NewtonLoss(loss), loss))
-        yield Case(f"fisher around {name}", fisher, "no wrapper", plain, target=1 / 1.1)
-        yield _against_torch_func(name, "hessian", loss, y, labels)
+        yield _against_torch_func("diffsort, 100×10", "hessian", diffsort, *_lists(10))
         return
+    for size in (1000, 32_000):
+        arguments = torch.randn(256, size, requires_grad=True), torch.randint(size, (256,))
+        for curvature in ("fisher", "hessian"):
+            yield _against_plain(
+                f"cross-entropy, 256×{size}",
+                curvature,
+                cross_entropy,
+                ("no wrapper", cross_entropy),
+                *arguments,
+            )
     for count, size in [(1, 7), (100, 7), (4096, 7), (1, 300), (100, 300), (100, 3000)]:
         y, labels = torch.randn(count, size, requires_grad=True), torch.randint(size, (count,))
         for curvature in ("fisher", "hessian") if size < 1000 else ("fisher",):
             name = f"cross-entropy, {count}×{size}"
             yield _against_torch_func(name, curvature, cross_entropy, y, labels)
-        layered = partial(_step, partial(_after, InjectFisher()), y, labels)
+        layered = partial(_step, partial(_after, InjectFisher(1.0)), y, labels)
         by_hand = partial(_by_hand, "fisher", cross_entropy, y, labels)
-        yield Case(f"InjectFisher before {name}", layered, "dense Fisher", by_hand)
+        yield Case(f"InjectFisher, λ = 1, before {name}", layered, "dense Fisher", by_hand)

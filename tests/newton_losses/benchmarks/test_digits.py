@@ -12,8 +12,8 @@ import torch
 
 from newton_algorithms import RankingLoss
 from newton_losses.benchmarks.digits import mnist
-from newton_losses.benchmarks.digits.controls import CONTROLS
 from newton_losses.benchmarks.digits.data import load_digits
+from newton_losses.benchmarks.digits.losses import CONTROLS
 from newton_losses.benchmarks.digits.sort_task import SortTask, at_right_rank
 from newton_losses.benchmarks.naive import NaiveRankingLoss
 

@@ -1,10 +1,14 @@
-"""Standard ranking losses that pass through no sort, as controls. Each is a mean over lists."""
+"""The benchmark's losses: those through a sort, and as controls three standard ones through none."""
 
 import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+
+from newton_algorithms import RankingLoss, RobustRankingLoss
+
+from ..naive import NaiveRankingLoss
 
 
 def _differences(x: Tensor) -> Tensor:
@@ -30,4 +34,5 @@ def pairwise_cauchy(scores: Tensor, labels: Tensor, *, temperature: float) -> Te
     return -(weights * (torch.atan2(torch.ones_like(gaps), -gaps) / math.pi).log()).mean()
 
 
+SORTING_LOSSES = {"stable": RankingLoss, "robust": RobustRankingLoss, "naive": NaiveRankingLoss}
 CONTROLS = {"ranknet": ranknet, "listmle": listmle, "pairwise_cauchy": pairwise_cauchy}
