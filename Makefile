@@ -3,7 +3,10 @@ BIN := .venv/bin
 # Test workers that spin on each other's cores run many times slower.
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 
-.PHONY: demo test docs
+# The oldest torch that we allow, and the newest that we test.
+TORCH_VERSIONS := 2.11 2.14
+
+.PHONY: demo test test-versions docs
 
 demo: .venv/plot.installed
 	$(BIN)/newton-losses demo
@@ -15,6 +18,9 @@ test: .venv/dev.installed
 	$(BIN)/mkdocs build --strict
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2
 
+test-versions: $(TORCH_VERSIONS:%=.venv/torch-%/installed)
+	set -e; for version in $(TORCH_VERSIONS); do $(ONE_THREAD) .venv/torch-$$version/bin/pytest -q -n 2; done
+
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict
 
@@ -23,4 +29,10 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+.venv/torch-%/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt "torch==$*.*" --editable ".[dev]"
 	touch $@

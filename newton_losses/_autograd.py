@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.precision import cast_like, product, to_float64, without_autocast
 from ._graph import LossGraph
 from ._scalars import is_finite, read
 
@@ -77,15 +78,16 @@ class AutogradHessians:
         return self.products(weights, torch.eye(self._size, dtype=self._y.dtype, device=self._y.device))
 
     def products(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        weights = weights.to(self._dtype)
+        weights = weights.to(self._dtype).to(self._y.device)
         products = weights.new_zeros(len(weights), *vectors.shape)
         if self._count and self._gradient.requires_grad:
-            for rows, images in self._images(vectors.to(self._y.dtype)):
-                total = weights @ images.to(self._dtype)
-                if is_finite(read(total.sum())) is not True:  # leave out the samples at a kink
-                    total = weights @ images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0)
+            for rows, images in self._images(cast_like(vectors, self._y)):
+                with without_autocast(images):
+                    total = product(weights, images.to(self._dtype))
+                    if is_finite(read(total.sum())) is not True:  # leave out the samples at a kink
+                        total = product(weights, images.to(self._dtype).nan_to_num(0.0, 0.0, 0.0))
                 products[:, rows] = total.transpose(0, 1)
-        return products.double().mul_(self._scale)
+        return to_float64(products).mul_(self._scale)
 
     def _images(self, vectors: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Hᵢv for each row i and each vector v, some vectors at a time."""

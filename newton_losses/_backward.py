@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._call import Call, Gradients
 from ._core.operators import define_operator
+from ._core.precision import has_float64, to_float64
 from ._core.torch_private import backward_keeps_graph
 from ._scalars import Scalar, is_finite, magnitude, read, where
 from ._stepper import STEPPERS, Stepper
@@ -46,11 +47,12 @@ class Redirect(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.sees_loss = (handle, batch_axes, reduction, training), sees_loss
         ctx.save_for_backward(mask)
+        dtype = torch.float64 if has_float64(y) else torch.float32
         if torch.compiler.is_compiling():
-            return y.clone(), y.new_zeros(2, dtype=torch.float64)
+            return y.clone(), y.new_zeros(2, dtype=dtype)
         ctx.set_materialize_grads(False)
         ctx.stepper, ctx.call = STEPPERS[handle], Call(y.shape, batch_axes, reduction, training, mask)
-        return y.clone(), y.new_zeros((), dtype=torch.float64)
+        return y.clone(), y.new_zeros((), dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -75,7 +77,7 @@ def report_loss(value: Tensor, zeros: Tensor) -> Tensor:
         zeros.grad_fn.call.loss = value.detach()  # type: ignore[union-attr]
         return (value + zeros).to(value.dtype)
     # A compiled node keeps nothing but tensors. So it has two zeros, whose gradient is (u, u·value).
-    seen = value.detach().double().nan_to_num(0.0, 0.0, 0.0)
+    seen = value.detach().to(zeros.dtype).nan_to_num(0.0, 0.0, 0.0)
     return value + (zeros * torch.stack([torch.ones_like(seen), seen])).sum().to(value.dtype)
 
 
@@ -86,7 +88,11 @@ def _redirect(stepper: Stepper, call: Call, gradient: Tensor, upstream: Tensor |
     else:
         scale = stepper.grad_scale() if callable(stepper.grad_scale) else stepper.grad_scale
     gradients = Gradients(gradient.reshape(call.rows), call.divisor / _nonzero_size(scale))
-    return stepper.step(call, gradients, None, gradient.dtype).reshape(gradient.shape)
+    return (
+        stepper.step(call, gradients.beside_float64(), None, gradient.dtype)
+        .to(gradient.device)
+        .reshape(gradient.shape)
+    )
 
 
 def _redirect_by_handle(
@@ -136,12 +142,13 @@ class Attach(torch.autograd.Function):
         else:
             upstream = read(incoming)
             gradients = derive(_nonzero_size(upstream))
+        gradients = gradients.beside_float64()
         weight = gradients.unit * upstream / call.divisor
         if dtype == torch.float16 or is_finite(upstream) is not True:
             # Where the ordinary gradient would overflow, the scaler must hear of it and the state must not.
             overflow = ~(gradients.rows * weight).to(dtype).isfinite()
             gradients = gradients._replace(rows=gradients.rows.masked_fill(overflow, torch.nan))
-        result = stepper.step(call, gradients, weight, dtype)
+        result = stepper.step(call, gradients, weight, dtype).to(incoming.device)
         result = result if result.shape == call.shape else result.reshape(call.shape)
         return result, incoming if ctx.needs_input_grad[1] else None, None, None, None
 
@@ -153,7 +160,7 @@ def _nonzero_size(scale: Scalar) -> Scalar:
 def _split_weights(incoming: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each sample's largest weight (N, 1), which scales its direction, and the weights relative to that."""
     if not incoming.numel():
-        return incoming.new_zeros(count, 1), incoming
+        return to_float64(incoming.new_zeros(count, 1)), incoming
     weights = incoming.reshape(count, -1)
     largest = weights.gather(1, weights.abs().argmax(1, keepdim=True))
-    return largest.double(), torch.where(largest == 0, 1.0, weights / largest).view(incoming.shape)
+    return to_float64(largest), torch.where(largest == 0, 1.0, weights / largest).view(incoming.shape)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ._core.precision import has_float64
 from ._hessians import Hessians
 from ._scalars import Scalar
 from ._state import State
@@ -54,3 +55,7 @@ class Gradients(NamedTuple):
     unit: Scalar
     hessians: Callable[[], Hessians] | None = None
     outputs: Tensor | None = None
+
+    def beside_float64(self) -> "Gradients":
+        """On the host, if the device has no float64 for the step's statistics and solves."""
+        return self if has_float64(self.rows) else self._replace(rows=self.rows.cpu())

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ._core.autograd import Function
 from ._core.torch_private import shadows_collectives
 
 # The DistributedDataParallel models that each group found at its first step.
@@ -28,6 +29,9 @@ class Group:
         # torch calls the default group None. Holding it that way lets the wrapper be pickled.
         self._handle = None if not self.shared or process_group is dist.group.WORLD else process_group
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self  # a process group cannot be copied
+
     @property
     def size(self) -> int:
         return dist.get_world_size(self._handle) if self.shared else 1
@@ -41,6 +45,10 @@ class Group:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(tensor, group=self._handle)
         return tensor
+
+    def differentiable_sum(self, tensor: Tensor) -> Tensor:
+        """Every process must make the backward pass too."""
+        return _Sum.apply(tensor, self) if self.shared else tensor
 
     def counts(self, rows: Tensor) -> list[int]:
         """How many rows each process has."""
@@ -77,3 +85,13 @@ class Group:
                 "of batches would leave the others waiting. Drop process_group, so that each process uses "
                 "its own batch, or give every process the same number of steps; a batch may be empty."
             )
+
+
+class _Sum(Function):
+    @staticmethod
+    def forward(tensor: Tensor, group: Group) -> Tensor:
+        return group.sum(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(grads[0], ctx.options), None

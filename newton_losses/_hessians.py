@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ._core.precision import cast_like, to_float64
 from ._protocol import HessianProducts, HessianSum
 
 
@@ -25,19 +26,24 @@ class Hessians(Protocol):
 
 
 class FusedHessians:
-    """The `Hessians` that a `FusedLoss` offered, with derivatives of `dtype`."""
+    """The `Hessians` that a `FusedLoss` offered, along with these `gradients`."""
 
-    def __init__(self, offer: HessianSum, dtype: torch.dtype) -> None:
-        self._offer, self._dtype = offer, torch.promote_types(dtype, torch.float32)
+    def __init__(self, offer: HessianSum, gradients: Tensor) -> None:
+        self._offer, self._like = (
+            offer,
+            gradients.new_empty(0, dtype=torch.promote_types(gradients.dtype, torch.float32)),
+        )
         self.matrix_free = isinstance(offer, HessianProducts)
 
     def sums(self, weights: Tensor) -> Tensor:
-        return _finite([self._offer(row) for row in weights.to(self._dtype)])
+        return _finite([self._offer(row) for row in cast_like(weights, self._like)])
 
     def products(self, weights: Tensor, vectors: Tensor) -> Tensor:
         offer: HessianProducts = self._offer  # type: ignore[assignment]
-        return _finite([offer.multiply(row, vectors.to(self._dtype)) for row in weights.to(self._dtype)])
+        return _finite(
+            [offer.multiply(row, cast_like(vectors, self._like)) for row in cast_like(weights, self._like)]
+        )
 
 
 def _finite(results: list[Tensor]) -> Tensor:
-    return torch.stack(results).nan_to_num_(0.0, 0.0, 0.0).double()  # |x|^1.5 has no finite Hessian at 0
+    return to_float64(torch.stack(results).nan_to_num_(0.0, 0.0, 0.0))  # as for |x|^1.5 at 0

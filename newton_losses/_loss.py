@@ -11,6 +11,7 @@ from ._autograd import AutogradHessians, differentiate
 from ._backward import IGNORES_Y, Attach, Derivatives, Redirect, report_loss
 from ._call import Call, Gradients
 from ._contract import mask_position, own_reduction, reduce_losses, resolve_reduction
+from ._core.precision import cast_like, to_float64
 from ._curvature import CURVATURES
 from ._graph import inspect_graph
 from ._hessians import FusedHessians
@@ -98,7 +99,8 @@ class NewtonLoss(NewtonModule):
             value, derive = self._fused(y, call, arguments) or self._traced(y, call, arguments)
             with torch.no_grad():
                 call.loss = value.detach()
-                return (y - self._stepper.directions(call, derive(1.0)).reshape(y.shape)).to(y.dtype)
+                directions = self._stepper.directions(call, derive(1.0).beside_float64())
+                return cast_like(to_float64(y) - directions.reshape(y.shape), y)
 
     def _forward(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
         call = Call(y.shape, batch_axes, reduction, self.training, self._mask(y, arguments))
@@ -157,7 +159,7 @@ class NewtonLoss(NewtonModule):
         if solves and call.rows[1] > _LARGEST_FUSED_MATRIX and not isinstance(hessians, HessianProducts):
             return None
         rows = gradient if gradient.shape == call.rows else gradient.reshape(call.rows)
-        gradients = Gradients(rows, 1.0, lambda: FusedHessians(hessians, rows.dtype), y)
+        gradients = Gradients(rows, 1.0, lambda: FusedHessians(hessians, rows), y)
         return reduce_losses(losses, y.shape[: call.batch_axes], call.reduction), lambda _: gradients
 
     def _traced(self, y: Tensor, call: Call, arguments: Arguments) -> tuple[Tensor, Derivatives]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.precision import has_float64
+
 Scalar = float | Tensor
 Condition = bool | Tensor
 # The latest values of a scalar, oldest first.
@@ -19,7 +21,7 @@ TINY = 1e-300
 
 
 def read(value: Tensor) -> Scalar:
-    return value.item() if value.is_cpu else value.double()
+    return value.item() if value.is_cpu or not has_float64(value) else value.double()
 
 
 def where(condition: Condition, if_true: Any, if_false: Any) -> Any:

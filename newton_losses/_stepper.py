@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ._call import Call, Gradients
 from ._core.arguments import check_choice, check_positive, is_number
+from ._core.precision import to_float64
 from ._curvature import CURVATURES, Problem, Solution
 from ._group import Group
 from ._guard import Guard, cap_rows
@@ -131,7 +132,7 @@ class Stepper:
         solution = CURVATURES[self.curvature].published(problem, damping, self.indefinite)
         directions = solution.directions.div_(problem.unit)
         if mask is not None:
-            directions = directions.masked_fill_(_padding(rows, mask.reshape(rows.shape)), 0)
+            directions = directions.masked_fill_(_padding(rows, mask.reshape(rows.shape).to(rows.device)), 0)
         return _unless_overflowed(solution._replace(directions=directions), rows, finite)
 
 
@@ -153,7 +154,7 @@ def _summed_loss(call: Call) -> Scalar:
     """The sum of this process's samples' losses. A loss that cannot be seen counts as a constant."""
     if call.loss is None or not call.rows[0]:
         return 0.0
-    return read(call.loss.sum(dtype=torch.float64) if call.loss.ndim else call.loss) * call.divisor
+    return read(to_float64(call.loss).sum() if call.loss.ndim else call.loss) * call.divisor
 
 
 def _padding(rows: Tensor, mask: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Every private call into torch, so that a new release of it can break only this file."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_eager(x: Tensor) -> bool:
@@ -38,3 +40,9 @@ def backward_keeps_graph() -> bool:
 def shadows_collectives(model: Any) -> bool:
     """Whether a DistributedDataParallel `model` is under a join in which finished processes stay on."""
     return model._join_config.enable and not model._join_config.throw_on_early_termination
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from .._core.precision import product, without_autocast
 
 LARGEST_MATRIX = 1024
 
@@ -46,11 +47,6 @@ class Basis(NamedTuple):
         return rows.reshape(shape)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """Autocast, which a backward pass may run under, leaves a product with `out` alone."""
-    return torch.matmul(a, b, out=a.new_empty(0))
-
-
 class Preconditioner:
     """P = V diag(gains) Vᵀ, kept in the precision and on the device of the rows that it last met."""
 
@@ -63,9 +59,12 @@ class Preconditioner:
         if self._ready is None or (self._ready[1].dtype, self._ready[1].device) != (rows.dtype, rows.device):
             self._ready = self._prepared(rows)
         basis, weights = self._ready
-        if weights.ndim == 2:
-            return product(rows, weights)
-        return basis.synthesise(basis.analyse(rows) * weights)
+        with without_autocast(rows):
+            return (
+                product(rows, weights)
+                if weights.ndim == 2
+                else basis.synthesise(basis.analyse(rows) * weights)
+            )
 
     def _prepared(self, rows: Tensor) -> tuple[Basis, Tensor]:
         """The basis and the gains, or P itself where one product will do."""

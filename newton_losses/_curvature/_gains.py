@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._core.precision import to_float64
 from .._scalars import TINY, magnitude
 from ._basis import Basis
 from ._measurement import MOST_VARIATION, PARTS
@@ -53,6 +54,6 @@ def _mean_squares(problem: Problem, basis: Basis, curvatures: Tensor, scale: flo
     """Along each vector of the basis, the batch's mean squares of g, of y, and of cy − g."""
     assert problem.outputs is not None
     gradients = basis.analyse(problem.gradients().div_(scale))
-    outputs = basis.analyse(problem.outputs.reshape(gradients.shape).double().nan_to_num(0.0, 0.0, 0.0))
+    outputs = basis.analyse(to_float64(problem.outputs.reshape(gradients.shape)).nan_to_num(0.0, 0.0, 0.0))
     sums = [x.square().sum(0) for x in (gradients, outputs, outputs * curvatures - gradients)]
     return problem.group.sum(torch.stack(sums)) / sum(problem.counts)

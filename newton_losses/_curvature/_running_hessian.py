@@ -51,7 +51,7 @@ class RunningHessian(NamedTuple):
         solution = Solution(
             rows,
             LEAST_CURVATURE * scale,
-            lambda: torch.empty(0) if spectrum is None else spectrum.mean * scale,
+            lambda: torch.empty(0, device="cpu") if spectrum is None else spectrum.mean * scale,
         )
         if learn is False:
             return solution, self

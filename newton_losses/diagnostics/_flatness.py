@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.autograd import Function
 from ..linalg._decompose import decompose
-from ..linalg._symmetric import resolution, slack, square, symmetric_part
+from ..linalg._symmetric import slack, square, symmetric_part
 
 
 class _LogFlatness(Function):
@@ -17,12 +17,12 @@ class _LogFlatness(Function):
 
     @staticmethod
     def forward(A: Tensor, slack: float) -> Tensor:
-        values = decompose(A, slack, "semidefinite", False)[0]
+        values, _, floors = decompose(A, slack, "semidefinite", False)
         mean = values.mean(-1, keepdim=True)
         excess = (values - mean) / mean
         logs = torch.where(excess < -0.5, (values / mean).log(), excess.log1p())
         # The excesses sum to zero. Subtracting them leaves terms of one sign, so nothing cancels.
-        return (logs - excess).masked_fill_(values <= resolution(values), -torch.inf).mean(-1)
+        return (logs - excess).masked_fill_(values <= floors, -torch.inf).mean(-1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -51,7 +51,7 @@ def spectral_flatness(A: Tensor) -> Tensor:
         tensor(0.8000)
     """
     A, dtype = square(A)
-    return _LogFlatness.apply(A, slack(dtype)).exp().to(dtype)
+    return _LogFlatness.apply(A, slack(A, dtype)).exp().to(dtype)
 
 
 def spectral_anisotropy(A: Tensor) -> Tensor:
@@ -62,4 +62,4 @@ def spectral_anisotropy(A: Tensor) -> Tensor:
         tensor(5.0000e-09)
     """
     A, dtype = square(A)
-    return (0 - _LogFlatness.apply(A, slack(dtype)).expm1()).to(dtype)  # negation would give −0
+    return (0 - _LogFlatness.apply(A, slack(A, dtype)).expm1()).to(dtype)  # negation would give −0

@@ -1,6 +1,7 @@
 """The top eigenvalues of a loss's Hessian."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def sharpness(
         )
 
     for count in range(k):
-        start = torch.randn(1, size, generator=generator, dtype=dtype).to(gradient.device)
+        start = torch.randn(1, size, generator=generator, dtype=dtype, device="cpu").to(gradient.device)
         ritz_values, found[count] = _top_pair(product, start, tolerance)
         values[count] = ritz_values[-1]
         floor = min(floor, float(2 * ritz_values[0] - ritz_values[-1].abs()))
@@ -72,9 +73,19 @@ def _flat(parts: Iterable[Tensor]) -> Tensor:
     return torch.cat([part.reshape(-1) for part in parts])
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would also read the TF32 flag, which raises once an `fp32_precision` has been set."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def _gradient(loss_closure: Callable[[], Tensor], inputs: list[Tensor]) -> Tensor:
     # Fused attention and cuDNN's recurrent layers have no second derivative.
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), _without_cudnn():
         loss = loss_closure()
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError("loss_closure must return a scalar tensor that depends on the parameters")

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._core.arguments import check_nonnegative, promote
 from .._core.autograd import Function
-from ._symmetric import slack, square, symmetric_part, symmetrised, with_ridge, without_autocast
+from .._core.precision import cast_like, product, to_float64, without_autocast
+from ._symmetric import slack, square, symmetric_part, symmetrised, with_ridge
 
 
 def damped_cholesky(A: Tensor, damping: float) -> tuple[Tensor, Tensor]:
@@ -33,7 +34,7 @@ class _Solve(Function):
             return None, H, None
         with without_autocast(A):
             left, right = torch.cat([H, X], -1) / -2, torch.cat([X, H], -1)
-            return left.to(A.dtype) @ right.to(A.dtype).mT, H, None
+            return product(cast_like(left, A), cast_like(right, A).mT), H, None
 
 
 def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
@@ -58,9 +59,9 @@ def solve_spd(A: Tensor, b: Tensor, *, damping: float = 0.0) -> Tensor:
     if columns.ndim < 2 or columns.shape[-2] != A.shape[-1]:
         raise ValueError(f"b of shape {tuple(b.shape)} does not fit A of shape {tuple(A.shape)}")
     checkable = not A.is_meta and not torch.compiler.is_compiling()
-    matrix = symmetrised(A.detach(), slack(dtype)) if checkable else symmetric_part(A.detach())
-    factor, failures = damped_cholesky(matrix.double(), damping)
+    matrix = symmetrised(A.detach(), slack(A, dtype)) if checkable else symmetric_part(A.detach())
+    factor, failures = damped_cholesky(to_float64(matrix), damping)
     if checkable and failures.any():
         raise ValueError(f"A + {damping}·I is not positive definite; raise the damping")
-    x = _Solve.apply(A, columns.double(), factor).to(torch.promote_types(dtype, b_dtype))
+    x = _Solve.apply(A, to_float64(columns), factor).to(torch.promote_types(dtype, b_dtype)).to(A.device)
     return x.squeeze(-1) if is_vector else x

@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .._core.precision import product
+
 Weights = tuple[float, float, float]  # T = (I + cZY)⁻¹(aI + bZY)
 
 PUBLISHED_WEIGHTS: dict[str, Weights] = {"halley": (3.0, 1.0, 3.0), "newton_schulz": (1.5, -0.5, 0.0)}
@@ -30,9 +32,9 @@ class Dense(NamedTuple):
 
     def times(self, other: "Dense") -> "Dense":
         if self.tangent is None or other.tangent is None:
-            return Dense(self.value.bmm(other.value), None)
-        tangent = torch.baddbmm(self.tangent @ other.value, self.value, other.tangent)
-        return Dense(self.value @ other.value, tangent)
+            return Dense(product(self.value, other.value), None)
+        tangent = product(self.tangent, other.value) + product(self.value, other.tangent)
+        return Dense(product(self.value, other.value), tangent)
 
     def affine(self, offset: float, factor: float) -> "Dense":
         diagonal = self.value.new_full(self.value.shape[-1:], offset).diag()
@@ -43,7 +45,7 @@ class Dense(NamedTuple):
         if c == 0:
             return self.affine(a, b)
         inverse = _invert(self.affine(1 / c, 1.0).value)
-        tangent = None if self.tangent is None else -inverse @ self.tangent @ inverse
+        tangent = None if self.tangent is None else -product(inverse, self.tangent, inverse)
         return Dense(inverse, tangent).affine(b / c, (a - b / c) / c)
 
 

@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from .._core.operators import define_operator
-from ._symmetric import indefinite_error, resolution, singular_error, symmetric_part, symmetrised, underflow
+from .._core.precision import cast_like, product, to_float64
+from ._symmetric import (
+    indefinite_error,
+    is_graded,
+    resolution,
+    singular_error,
+    symmetric_part,
+    symmetrised,
+    underflow,
+)
 
 _LARGEST_IN_LANES = 256
 
@@ -21,24 +30,41 @@ def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     return values, columns.mT.contiguous()
 
 
-def _shapes(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
-    return A.new_empty(A.shape[:-1]), A.new_empty(A.shape if vectors else (*A.shape[:-1], 0))
+def _solve_graded(batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In float64, so that an eigenvalue is as exact as the float32 entries that it depends on."""
+    exact = to_float64(batch)
+    values, rows = _solve(exact, True)
+    entrywise = 4 * torch.finfo(batch.dtype).eps * (rows.abs() @ exact.abs()).mul_(rows.abs()).sum(-1)
+    floors = cast_like(entrywise.clamp(min=resolution(values)), batch)
+    values = cast_like(values, batch)
+    return values, cast_like(rows, batch), floors.clamp(max=resolution(values)).clamp(min=underflow(batch))
 
 
-def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor]:
-    """Ascending eigenvalues, and eigenvectors as rows (of length zero unless `vectors`).
+def _shapes(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor, Tensor]:
+    rows = A.new_empty(A.shape if vectors else (*A.shape[:-1], 0))
+    return A.new_empty(A.shape[:-1]), rows, A.new_empty(A.shape[:-1])
 
-    `require` is what `A` must be, up to `slack`: "symmetric", "semidefinite" or "definite".
+
+def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Ascending eigenvalues; eigenvectors as rows (of length zero unless `vectors`); and their floors.
+
+    An eigenvalue's floor is the size of its rounding error. `require` is what `A` must be, up to `slack`:
+    "symmetric", "semidefinite" or "definite".
     """
     A = symmetrised(A, slack)
-    n = A.shape[-1]
-    values, rows = _solve(A.reshape(-1, n, n), vectors)
-    values, rows = values.view(A.shape[:-1]), rows.view(*A.shape[:-1], rows.shape[-1])
-    if require != "symmetric" and (values[..., 0] < -slack * values[..., -1] - underflow(A)).any():
+    n, shape = A.shape[-1], A.shape[:-1]
+    batch = A.reshape(-1, n, n)
+    if is_graded(batch.diagonal(dim1=1, dim2=2)):
+        values, rows, floors = _solve_graded(batch)
+        rows = rows if vectors else rows.new_empty(len(rows), n, 0)
+    else:
+        values, rows = _solve(batch, vectors)
+        floors = resolution(values).expand_as(values).contiguous()
+    if require != "symmetric" and (values[:, 0] < -slack * values[:, -1] - underflow(A)).any():
         raise indefinite_error()
-    if require == "definite" and (values[..., :1] <= resolution(values)).any():
+    if require == "definite" and (values <= floors).any():
         raise singular_error(A.dtype)
-    return values, rows
+    return values.view(shape), rows.view(*shape, rows.shape[-1]), floors.view(shape)
 
 
 decompose = define_operator("decompose", _decompose, _shapes, batched=1)
@@ -46,12 +72,12 @@ decompose = define_operator("decompose", _decompose, _shapes, batched=1)
 
 def assemble(values: Tensor, vectors: Tensor) -> Tensor:
     """V diag(values) Vᵀ."""
-    return (vectors * values.unsqueeze(-2)) @ vectors.mT
+    return product(vectors * values.unsqueeze(-2), vectors.mT)
 
 
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
     """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
-    return symmetric_part(vectors @ (vectors.mT @ G @ vectors).mul_(weights) @ vectors.mT)
+    return symmetric_part(product(vectors, product(vectors.mT, G, vectors).mul_(weights), vectors.mT))
 
 
 def reciprocal_above(x: Tensor, floor: Tensor | float) -> Tensor:

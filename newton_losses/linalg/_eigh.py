@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._core.arguments import check_choice
 from .._core.autograd import Function
+from .._core.precision import product, without_autocast
 from ._decompose import assemble, decompose, reciprocal_above, weigh_in_basis
-from ._symmetric import resolution, slack, square, symmetric_part, without_autocast
+from ._symmetric import rounding, slack, square, symmetric_part
 
 
 class Eigendecomposition(NamedTuple):
@@ -23,61 +24,87 @@ def _gaps(values: Tensor) -> Tensor:
     return values.unsqueeze(-2) - values.unsqueeze(-1)
 
 
-def _exact(values: Tensor) -> Tensor:
-    return reciprocal_above(_gaps(values), resolution(values).unsqueeze(-1))
+def _gap_floors(floors: Tensor) -> Tensor:
+    return floors.unsqueeze(-2).maximum(floors.unsqueeze(-1))
 
 
-def _pade(values: Tensor) -> Tensor:
-    upper = reciprocal_above(_gaps(values).maximum(resolution(values).unsqueeze(-1)), 0.0).triu(1)
+def _exact(values: Tensor, floors: Tensor) -> Tensor:
+    return reciprocal_above(_gaps(values), _gap_floors(floors))
+
+
+def _pade(values: Tensor, floors: Tensor) -> Tensor:
+    upper = reciprocal_above(_gaps(values).maximum(_gap_floors(floors)), 0.0).triu(1)
     return upper - upper.mT
 
 
-def _series(values: Tensor, terms: int) -> Tensor:
+def _series(values: Tensor, floors: Tensor, terms: int) -> Tensor:
     """(1 + r + … + r^(terms − 1)) / λⱼ with r = λᵢ/λⱼ for i < j, and zero elsewhere."""
     eps = torch.finfo(values.dtype).eps
-    values = values.maximum(resolution(values))
+    values = values.maximum(floors)
     inverse = reciprocal_above(values, 0.0).unsqueeze(-2)
     shortfall = (_gaps(values) * inverse).clamp(eps * eps, 1 - eps)  # 1 − r
     return (torch.expm1(terms * torch.log1p(-shortfall)) / -shortfall * inverse).triu(1)
 
 
-def _power_iteration(values: Tensor) -> Tensor:
-    return _series(values, 19) - _series(values, 18).mT
+def _power_iteration(values: Tensor, floors: Tensor) -> Tensor:
+    return _series(values, floors, 19) - _series(values, floors, 18).mT
 
 
-def _taylor(values: Tensor) -> Tensor:
-    upper = _series(values, 101)
+def _taylor(values: Tensor, floors: Tensor) -> Tensor:
+    upper = _series(values, floors, 101)
     return upper - upper.mT
 
 
-# Each maps the eigenvalues to the matrix that stands for 1/(λⱼ − λᵢ).
-BACKWARDS: dict[str, Callable[[Tensor], Tensor]] = {
+# Each maps the eigenvalues and their floors to the matrix that stands for 1/(λⱼ − λᵢ).
+BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "exact": _exact,
     "power_iteration": _power_iteration,
     "taylor": _taylor,
     "pade": _pade,
 }
+_SERIES = ("power_iteration", "taylor")
+
+
+def _ignored_ties(values: Tensor, floors: Tensor, overlaps: Tensor, dtype: torch.dtype) -> Tensor:
+    """The close pairs of eigenvectors that the loss is indifferent to rotating into each other.
+
+    Rounding can part a tie by many floors, and the rounding error of such a pair's torque over that gap is as
+    large as the true gradient. No bound on the gap alone tells this from eigenvalues that are merely close.
+    """
+    coarseness = torch.finfo(dtype).eps / torch.finfo(values.dtype).eps
+    error = rounding(values) * coarseness
+    close = _gaps(values).abs() <= _gap_floors(floors) * (coarseness / error**0.5)
+    sizes = _gap_floors(torch.linalg.vector_norm(overlaps, dim=-2))
+    return close & ((overlaps - overlaps.mT).abs() <= 4 * error * sizes)
 
 
 class Eigh(Function):
+    """Returns eigenvalues, eigenvectors and floors. The options are `backward` and A's own dtype."""
+
     saves = ("output",)
     materialize_grads = False
 
     @staticmethod
-    def forward(A: Tensor, slack: float, require: str, backward: str) -> tuple[Tensor, Tensor]:
-        values, rows = decompose(A, slack, require, True)
-        return values, rows.mT.contiguous()
+    def forward(
+        A: Tensor, slack: float, require: str, options: tuple[str, torch.dtype]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        values, rows, floors = decompose(A, slack, require, True)
+        return values, rows.mT.contiguous(), floors
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        values, vectors = ctx.saved_tensors
+        (values, vectors, floors), (backward, dtype) = ctx.saved_tensors, ctx.options
         with without_autocast(values):
             inner = None if grads[0] is None else grads[0].diag_embed()
             if grads[1] is not None:
                 # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
-                rotation = symmetric_part(BACKWARDS[ctx.options](values) * (vectors.mT @ grads[1]))
+                overlaps = product(vectors.mT, grads[1])
+                rotation = symmetric_part(BACKWARDS[backward](values, floors.detach()) * overlaps)
+                if backward not in _SERIES:
+                    rotation = rotation.masked_fill(_ignored_ties(values, floors, overlaps, dtype), 0)
                 inner = rotation if inner is None else inner + rotation
-            return None if inner is None else symmetric_part(vectors @ inner @ vectors.mT), None, None, None
+            gradient = None if inner is None else symmetric_part(product(vectors, inner, vectors.mT))
+            return gradient, None, None, None
 
 
 def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
@@ -108,35 +135,46 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
     """
     check_choice("backward", backward, BACKWARDS)
     A, dtype = square(A)
-    require = "semidefinite" if backward in ("power_iteration", "taylor") else "symmetric"
-    values, vectors = Eigh.apply(A, slack(dtype), require, backward)
+    values, vectors, _ = _eigh(A, dtype, backward)
     return Eigendecomposition(values.to(dtype), vectors.to(dtype))
+
+
+def _eigh(A: Tensor, dtype: torch.dtype, backward: str) -> tuple[Tensor, Tensor, Tensor]:
+    return Eigh.apply(
+        A, slack(A, dtype), "semidefinite" if backward in _SERIES else "symmetric", (backward, dtype)
+    )
 
 
 class _Projector(Function):
     """Differentiates only across the cut, so close eigenvalues on one side of it cost no accuracy."""
 
-    saves = ("values", "vectors", "kept")
+    saves = ("values", "vectors", "floors", "kept")
 
     @staticmethod
-    def forward(A: Tensor, values: Tensor, vectors: Tensor, kept: Tensor) -> Tensor:
+    def forward(A: Tensor, values: Tensor, vectors: Tensor, floors: Tensor, kept: Tensor) -> Tensor:
         return assemble(kept, vectors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        values, vectors, kept = ctx.saved_tensors
+        values, vectors, floors, kept = ctx.saved_tensors
         with without_autocast(values):
-            return weigh_in_basis(vectors, _gaps(kept) * _exact(values), grads[0]), None, None, None
+            return (
+                weigh_in_basis(vectors, _gaps(kept) * _exact(values, floors), grads[0]),
+                None,
+                None,
+                None,
+                None,
+            )
 
 
 def top_projector(A: Tensor, rank: int | float, backward: str) -> Tensor:
     """The projector on the top `rank` eigenvectors, or on the fewest that hold that fraction of the trace."""
-    values, vectors = eigh(A, backward=backward)
+    values, vectors, floors = _eigh(A, A.dtype, backward)
     if isinstance(rank, float):
         left_out = values.detach().cumsum(-1)
         kept = left_out > (1 - rank) * left_out[..., -1:]
     else:
         kept = torch.arange(A.shape[-1], 0, -1, device=A.device) <= rank
     if backward == "exact":
-        return _Projector.apply(A, values, vectors, kept.to(A.dtype))
+        return _Projector.apply(A, values, vectors, floors.detach(), kept.to(A.dtype))
     return assemble(kept, vectors)

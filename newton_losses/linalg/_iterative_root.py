@@ -12,17 +12,18 @@ from torch import Tensor
 
 from .._core.autograd import Function
 from .._core.operators import define_operator
+from .._core.precision import cast_like, product, to_float64, without_autocast
 from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
 from ._decompose import decompose
 from ._spectral_root import root_gradient, scalar_roots
 from ._symmetric import (
     indefinite_error,
-    resolution,
+    is_graded,
+    rounding,
     singular_error,
     symmetric_part,
     symmetrised,
     underflow,
-    without_autocast,
 )
 
 # Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
@@ -68,10 +69,12 @@ def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bo
     if math.prod(a for a, _, _ in weights) <= _LARGEST_DENSE_GAIN or torch.is_grad_enabled():
         value, tangent = run(Dense(start, G), weights, inverse)
         return symmetric_part(cast(Tensor, tangent)), (value * G).sum((-2, -1))
-    values, rows = decompose(start, 1.0, "symmetric", True)
-    G = rows @ G @ rows.mT
-    value, tangent = run(Diagonal(values.maximum(resolution(values)).unsqueeze(-1), G), weights, inverse)
-    return symmetric_part(rows.mT @ tangent @ rows), (value.squeeze(-1) * G.diagonal(0, -2, -1)).sum(-1)
+    values, rows, floors = decompose(start, 1.0, "symmetric", True)
+    G = product(rows, G, rows.mT)
+    value, tangent = run(Diagonal(values.maximum(floors).unsqueeze(-1), G), weights, inverse)
+    return symmetric_part(product(rows.mT, tangent, rows)), (value.squeeze(-1) * G.diagonal(0, -2, -1)).sum(
+        -1
+    )
 
 
 def _iterate(
@@ -88,6 +91,14 @@ def _iterate(
     shape, n = A.shape, A.shape[-1]
     if A.numel() == 0:
         return A.new_empty(shape)
+    if steps is None and is_graded(diagonal := A.diagonal(dim1=-2, dim2=-1)):
+        # In float64, with a ridge on each row that covers the rounding of its own float32 entries.
+        if require == "definite":
+            decompose(A, slack, require, False)
+        lifted = to_float64(A) + to_float64(diagonal * rounding(A)).diag_embed()
+        return cast_like(
+            _iterate(lifted, None, slack, require, inverse, method, None, max(tolerance, 1e-8)), A
+        )
     unit, scale, nonzero = _by_trace(symmetrised(A, slack))
     ridge, factor = _lift(unit.detach(), nonzero, slack, require)
     start = unit + ridge
@@ -142,8 +153,8 @@ class _ConvergedRoot(_IteratedRoot):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (A, R), (slack, _, inverse, *_) = ctx.saved_tensors, ctx.options
-        values, rows = decompose(A.detach(), slack, "symmetric", True)
-        return root_gradient(grads[0], inverse, R, scalar_roots(values, inverse), rows), None, None
+        values, rows, floors = decompose(A.detach(), slack, "symmetric", True)
+        return root_gradient(grads[0], inverse, R, scalar_roots(values, floors, inverse), rows), None, None
 
 
 def _find_ridge(A: Tensor, slack: float, require: str) -> Tensor:

@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from .._core.arguments import check_choice, check_count, check_nonnegative
+from .._core.precision import without_autocast
 from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
 from ._eigh import BACKWARDS, Eigh
 from ._iterative_root import iterative_root
 from ._spectral_root import SpectralRoot, scalar_roots
-from ._symmetric import slack, square, with_ridge, without_autocast
+from ._symmetric import slack, square, with_ridge
 
 METHODS = ("eigh", *PUBLISHED_WEIGHTS)
 
@@ -42,12 +43,12 @@ def _root(
     require = "definite" if inverse and not ridge else "semidefinite"
     with without_autocast(A):
         if method != "eigh":
-            root = iterative_root(A, slack(dtype), require, inverse, method, steps, tolerance or 0.0)
+            root = iterative_root(A, slack(A, dtype), require, inverse, method, steps, tolerance or 0.0)
         elif backward == "exact":
-            root = SpectralRoot.apply(A, slack(dtype), require, inverse)[0]
+            root = SpectralRoot.apply(A, slack(A, dtype), require, inverse)[0]
         else:
-            values, vectors = Eigh.apply(A, slack(dtype), require, backward)
-            root = assemble(scalar_roots(values, inverse), vectors)
+            values, vectors, floors = Eigh.apply(A, slack(A, dtype), require, (backward, dtype))
+            root = assemble(scalar_roots(values, floors.detach(), inverse), vectors)
     return root.to(dtype)
 
 

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import Function
+from .._core.precision import product, without_autocast
 from ._decompose import assemble, decompose, weigh_in_basis
-from ._symmetric import resolution, without_autocast
 
 
-def scalar_roots(values: Tensor, inverse: bool) -> Tensor:
+def scalar_roots(values: Tensor, floors: Tensor, inverse: bool) -> Tensor:
     """Roots of eigenvalues. One lost in rounding counts as zero, or as the rounding level for an inverse."""
-    floor = resolution(values)
     if inverse:
-        return values.maximum(floor).rsqrt()
-    resolved = values > floor
+        return values.maximum(floors).rsqrt()
+    resolved = values > floors
     return values.where(resolved, 1.0).sqrt() * resolved
 
 
@@ -38,7 +37,7 @@ class _Lyapunov(Function):
         R, roots, vectors, X = ctx.saved_tensors
         with without_autocast(R):
             H = _Lyapunov.apply(R, grads[0], roots, vectors)
-            return -(H @ X + X @ H), H, None, None
+            return -(product(H, X) + product(X, H)), H, None, None
 
 
 class SpectralRoot(Function):
@@ -49,8 +48,8 @@ class SpectralRoot(Function):
 
     @staticmethod
     def forward(A: Tensor, slack: float, require: str, inverse: bool) -> tuple[Tensor, Tensor, Tensor]:
-        values, rows = decompose(A, slack, require, True)
-        roots = scalar_roots(values, inverse)
+        values, rows, floors = decompose(A, slack, require, True)
+        roots = scalar_roots(values, floors, inverse)
         return assemble(roots, rows.mT), roots, rows
 
     @staticmethod
@@ -66,7 +65,7 @@ def root_gradient(G: Tensor, inverse: bool, R: Tensor, roots: Tensor, rows: Tens
     with without_autocast(R):
         if torch.is_grad_enabled():  # a higher derivative may follow
             grad = _Lyapunov.apply(R, G, roots, rows.mT)
-            return -(R @ (R @ grad @ R) @ R) if inverse else grad
+            return -product(R, product(R, grad, R), R) if inverse else grad
         weights = _pair_weights(roots)
         if inverse:
             squares = roots.square()

@@ -1,13 +1,15 @@
 """What counts as a symmetric or semidefinite matrix, and the precision in which to work on one."""
 
-import contextlib
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.arguments import promote
+from .._core.precision import products_are_rounded
+
+# A diagonal that spans more than this factor leaves float32 too few digits for the small eigenvalues.
+_GRADED = 1e3
 
 
 def square(A: Tensor) -> tuple[Tensor, torch.dtype]:
@@ -18,16 +20,23 @@ def square(A: Tensor) -> tuple[Tensor, torch.dtype]:
     return A, dtype
 
 
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
+def slack(A: Tensor, dtype: torch.dtype) -> float:
+    """The relative asymmetry or negativity that rounding can explain in `A`, which came as this dtype."""
+    from_tf32 = dtype == torch.float32 and products_are_rounded(A.device.type)
+    return max(1e-4, 4 * torch.finfo(torch.float16 if from_tf32 else dtype).eps)
 
 
-def slack(dtype: torch.dtype) -> float:
-    """The relative asymmetry or negativity that rounding can explain in input of this dtype."""
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
+def is_graded(diagonals: Tensor) -> bool:
+    """Whether some float32 matrix has rows of very different scales, as channels in different units give."""
+    if diagonals.dtype != torch.float32:
+        return False
+    least, most = diagonals.aminmax(dim=-1)
+    return bool(((most > _GRADED * least) & (least >= 0)).any())
+
+
+def rounding(x: Tensor) -> float:
+    """The relative error to expect in a decomposition of the size and dtype of `x`."""
+    return (3 + math.sqrt(x.shape[-1]) / 2) * torch.finfo(x.dtype).eps
 
 
 def underflow(x: Tensor) -> float:
@@ -37,8 +46,7 @@ def underflow(x: Tensor) -> float:
 
 def resolution(values: Tensor) -> Tensor:
     """The size, shaped (..., 1), below which a computed eigenvalue or a gap between two is rounding error."""
-    factor = (3 + math.sqrt(values.shape[-1]) / 2) * torch.finfo(values.dtype).eps
-    return (factor * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
+    return (rounding(values) * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
 
 
 def with_ridge(A: Tensor, ridge: float) -> Tensor:
@@ -46,7 +54,7 @@ def with_ridge(A: Tensor, ridge: float) -> Tensor:
 
 
 def symmetric_part(A: Tensor) -> Tensor:
-    return (A + A.mT).mul_(0.5)
+    return (A + A.mT) * 0.5
 
 
 def symmetrised(A: Tensor, slack: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The first two moments of samples, with one matrix product in the backward pass where autograd needs two."""
+"""Sums of samples and their products, whose backward pass takes one matrix product and not autograd's two."""
 
 from typing import Any
 
@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import Function
-from ..linalg._symmetric import without_autocast
+from .._core.precision import without_autocast
 
 
 class Moments(Function):
-    """Maps X, of shape (batch, d, n), to its row means (batch, d, 1) and XXᵀ/n."""
+    """Maps X, of shape (batch, d, n), to its row sums (batch, d, 1) and XXᵀ."""
 
     saves = ("X",)
 
     @staticmethod
     def forward(X: Tensor) -> tuple[Tensor, Tensor]:
-        return X.mean(-1, keepdim=True), (X @ X.mT).div_(X.shape[-1])
+        return X.sum(-1, keepdim=True), X @ X.mT
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         (X,) = ctx.saved_tensors
-        scale = 1 / X.shape[-1]
         with without_autocast(X):
-            return torch.baddbmm(grads[0], grads[1] + grads[1].mT, X, beta=scale, alpha=scale)
+            return torch.baddbmm(grads[0], grads[1] + grads[1].mT, X)

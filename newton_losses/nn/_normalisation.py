@@ -1,76 +1,102 @@
 """What whitening and PCA denoising have in common: centring, running statistics, and one linear map."""
 
 import math
-from collections.abc import Callable
-from typing import Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_count, check_positive, promote
-from ..linalg._symmetric import without_autocast
+from .._core.precision import without_autocast
+from .._core.torch_private import is_concrete
+from .._group import Group
+from ._finite import on_finite
 from ._moments import Moments
+from ._running import RunningStatistics
 
 
 class LinearNormalisation(nn.Module):
     """Computes weight ∘ M(x − mean) + bias in groups of channels, where a subclass derives M."""
 
-    running_mean: Tensor
-
-    def __init__(self, channels: int, group_size: int, eps: float, momentum: float, affine: bool) -> None:
+    def __init__(
+        self,
+        channels: int,
+        group_size: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        process_group: Any,
+    ) -> None:
         super().__init__()
         check_count("channels", channels)
         if not isinstance(group_size, int) or group_size < 1 or channels % group_size:
             raise ValueError(f"group_size must divide the {channels} channels; got {group_size!r}")
         check_positive("eps", eps)
-        if momentum is None or not 0 <= momentum <= 1:
-            raise ValueError(f"momentum must lie between 0 and 1; got {momentum!r}")
-        self.channels, self.group_size, self.eps, self.momentum = channels, group_size, eps, momentum
+        if momentum is not None and not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must be None or lie between 0 and 1; got {momentum!r}")
+        self.channels, self.group_size, self.eps = channels, group_size, eps
         self.weight = nn.Parameter(torch.ones(channels)) if affine else None
         self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
-        self.register_buffer("running_mean", torch.zeros(channels))
+        self.running = RunningStatistics(channels // group_size, group_size, momentum)
+        self._group = Group(process_group)
+        self._last_running_map: tuple[Tensor, Tensor] | None = None
 
-    def _batch_map(self, covariance: Tensor) -> Tensor:
-        """M for a training batch, (groups, d, d) like its covariance. Updates the running statistics."""
+    @property
+    def momentum(self) -> float | None:
+        return self.running.schedule.momentum
+
+    @momentum.setter
+    def momentum(self, value: float | None) -> None:
+        self.running.schedule.momentum = value
+
+    @property
+    def running_mean(self) -> Tensor:
+        return self.running.mean.view(-1)
+
+    def reset_running_stats(self) -> None:
+        """Let the next batch replace them."""
+        self.running.schedule.reset_running_stats()
+
+    def _map(self, covariance: Tensor, batch_size: Tensor) -> Tensor:
+        """M, (groups, d, d) like the covariance, for a layer that trains on batches of this many samples."""
         raise NotImplementedError
 
-    def _running_map(self) -> Tensor:
+    def _format_1_map(self, state: dict[str, Tensor], prefix: str) -> Tensor:
+        """Take the buffers that the first release stored out of `state`, and return the M that they give."""
         raise NotImplementedError
-
-    def _track(self, running: Tensor, batch: Tensor) -> None:
-        running.lerp_(batch.detach().reshape(running.shape).to(running.dtype), self.momentum)
 
     def forward(self, x: Tensor) -> Tensor:
         x, dtype = promote("the input", x)
         if x.ndim < 2 or x.shape[1] != self.channels:
             raise ValueError(f"the input must have shape (N, {self.channels}, ...); got {tuple(x.shape)}")
-        if x.numel() == 0:
-            return x.to(dtype)
-        groups = self.channels // self.group_size, self.group_size
+        groups, positions = (self.channels // self.group_size, self.group_size), math.prod(x.shape[2:])
         # Large images are multiplied one by one where they lie. Anything else is gathered by channel first.
-        by_sample = x.is_contiguous() and math.prod(x.shape[2:]) >= 2 * self.group_size
+        by_sample = x.is_contiguous() and positions >= 2 * self.group_size and x.numel() > 0
         with without_autocast(x):
             if by_sample:
-                return self._normalise(x.view(len(x), *groups, -1)).view(x.shape).to(dtype)
+                return self._normalise(x.view(len(x), *groups, positions)).view(x.shape).to(dtype)
             by_channel = x.transpose(0, 1)
-            y = self._normalise(by_channel.reshape(1, *groups, -1)).view(by_channel.shape).transpose(0, 1)
-        return torch.empty_like(x, dtype=dtype).copy_(y)  # in the input's memory layout
+            y = self._normalise(by_channel.reshape(1, *groups, len(x) * positions))
+        return torch.empty_like(x, dtype=dtype).copy_(
+            y.view(by_channel.shape).transpose(0, 1)
+        )  # in x's layout
 
     def _normalise(self, x: Tensor) -> Tensor:
         """Maps (parts, groups, d, samples) to (parts · groups, d, samples)."""
-        parts, groups, d, _ = x.shape
-        if self.training:
+        parts, groups, d, samples = x.shape
+        group = self._sharing_group() if self.running.schedule.training else None
+        if group is not None and (count := sum(group.counts(x.new_empty(parts * samples, 0)))):
             # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
-            shift = x.detach().mean((0, 3)).unsqueeze(-1)
+            shift = group.sum(x.detach().sum((0, 3))).unsqueeze(-1) / count
             rows = (x - shift).flatten(0, 1)
-            remainder, second_moment = Moments.apply(rows)
-            if parts > 1:
-                remainder = remainder.view(parts, groups, d, 1).mean(0)
-                second_moment = second_moment.view(parts, groups, d, d).mean(0)
-            matrix = self._batch_map(torch.baddbmm(second_moment, remainder, remainder.mT, alpha=-1))
-            self._track(self.running_mean, shift + remainder)
+            sums = torch.cat(Moments.apply(rows), 2).view(parts, groups, d, 1 + d).sum(0)
+            remainder, second_moment = (group.differentiable_sum(sums) / count).split([1, d], 2)
+            covariance = second_moment - remainder * remainder.mT
+            matrix = on_finite(partial(self._map, batch_size=x.new_full((), count)), covariance)
+            self.running.track(shift + remainder, covariance, count)
         else:
-            rows = (x - self.running_mean.to(x.dtype).view(groups, d, 1)).flatten(0, 1)
+            rows = (x - self.running.mean.to(x.dtype)).flatten(0, 1)
             matrix, remainder = self._running_map().to(x.dtype), x.new_zeros(groups, d, 1)
         if self.weight is None or self.bias is None:
             offset = -torch.bmm(matrix, remainder)
@@ -81,11 +107,42 @@ class LinearNormalisation(nn.Module):
             offset, matrix = offset.repeat(parts, 1, 1), matrix.repeat(parts, 1, 1)
         return torch.baddbmm(offset, matrix, rows)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keep the statistics in float32 through `.half()`: a variance of 300² would overflow."""
-        originals = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, buffer in self.named_buffers(recurse=False):
-            if buffer.dtype.itemsize < 4:
-                setattr(self, name, originals[name].to(buffer.device, torch.float32))
-        return self
+    def _sharing_group(self) -> Group:
+        schedule = self.running.schedule
+        if (
+            isinstance(schedule, nn.SyncBatchNorm)
+            and not self._group.shared
+            and torch.distributed.is_initialized()
+        ):
+            self._group = Group(schedule.process_group or torch.distributed.group.WORLD)
+        return self._group
+
+    def _running_map(self) -> Tensor:
+        """Decomposes again only when the statistics have changed, by whatever means."""
+        running = self.running
+        key = torch.cat([running.covariance.flatten(), running.batch_size.view(1)])
+        known = self._last_running_map if is_concrete(key) else None
+        if (
+            known is None
+            or known[0].device != key.device
+            or known[0].dtype != key.dtype
+            or not torch.equal(known[0], key)
+        ):
+            known = key, self._map(running.covariance, running.batch_size)
+            if is_concrete(key):
+                self._last_running_map = known
+        return torch.where(running.batches > 0, known[1], running.initial_map)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}running_mean" in state_dict:  # format 1 held M, from which the covariance cannot be had
+            mean, matrix = state_dict.pop(f"{prefix}running_mean"), self._format_1_map(state_dict, prefix)
+            with torch.device(mean.device):
+                fresh = (
+                    RunningStatistics(len(matrix), matrix.shape[1], None)
+                    .to(mean.dtype)
+                    .state_dict(prefix=f"{prefix}running.")
+                )
+            state_dict.update(fresh)
+            state_dict[f"{prefix}running.mean"] = mean.view(len(matrix), -1, 1)
+            state_dict[f"{prefix}running.initial_map"] = matrix
+        super()._load_from_state_dict(state_dict, prefix, *args)

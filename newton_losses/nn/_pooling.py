@@ -1,14 +1,18 @@
 """Second-order pooling of feature maps."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_choice, promote
+from .._core.precision import product, without_autocast
+from .._core.torch_private import is_concrete
 from ..linalg import inv_sqrtm, sqrtm
 from ..linalg._roots import METHODS, check_root_options
-from ..linalg._symmetric import without_autocast
+from ..linalg._symmetric import is_graded
+from ._finite import on_finite
 from ._moments import Moments
 
 _MOST_DROPPED = 0.5  # survivors are scaled up, and a higher rate overflows half-precision gradients
@@ -53,13 +57,15 @@ class CovariancePooling(nn.Module):
             means = x.mean(-1, keepdim=True)
             x = x - means
             if self.attention is not None:
-                pooled = Moments.apply(self._drop(x, means, self.attention) if self.training else x)[1]
+                pooled = (
+                    Moments.apply(self._drop(x, means, self.attention) if self.training else x)[1] / positions
+                )
                 dtype = torch.float32 if dtype == torch.float16 else dtype
-            elif 1 < positions <= channels and self.backward == "exact":
+            elif 1 < positions <= channels and self.backward == "exact" and _has_one_scale(x):
                 pooled = self._root_from_gram(x)
             else:
-                covariance = Moments.apply(x)[1]
-                pooled = sqrtm(covariance, method=self.method, steps=self.steps, backward=self.backward)
+                root = partial(sqrtm, method=self.method, steps=self.steps, backward=self.backward)
+                pooled = on_finite(root, Moments.apply(x)[1] / positions)
         rows, columns = torch.triu_indices(channels, channels, device=x.device)
         return pooled.flatten(1).gather(1, (rows * channels + columns).expand(len(x), -1)).to(dtype)
 
@@ -71,8 +77,8 @@ class CovariancePooling(nn.Module):
         size = torch.linalg.matrix_norm(x.detach(), keepdim=True)
         x = x / size.where(size > 0, 1.0)
         ridge = torch.finfo(x.dtype).eps ** 2  # negligible beside a trace of 1, but admits singular input
-        inverse = inv_sqrtm(Moments.apply(x.mT)[1], method=self.method, steps=self.steps, ridge=ridge)
-        return x @ (inverse * (size / math.sqrt(positions * channels))) @ x.mT
+        inverse = inv_sqrtm(product(x.mT, x) / channels, method=self.method, steps=self.steps, ridge=ridge)
+        return product(x, inverse * (size / math.sqrt(positions * channels)), x.mT)
 
     @staticmethod
     def _drop(x: Tensor, means: Tensor, attention: Tensor) -> Tensor:
@@ -88,3 +94,14 @@ class CovariancePooling(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.method!r}, steps={self.steps}"
+
+
+def _has_one_scale(x: Tensor) -> bool:
+    """Whether the channels are known to be finite, with none so large that XᵀX would lose the others."""
+    if not is_concrete(x):
+        return False
+    squares = torch.linalg.vector_norm(x.detach(), dim=-1).square()
+    largest = squares.amax(-1)
+    # XᵀX has one eigenvalue for each position, and these come from the largest channels.
+    least = squares.kthvalue(x.shape[1] - x.shape[2] + 2, dim=-1).values
+    return bool(largest.isfinite().all()) and not is_graded(torch.stack([least, largest], -1))

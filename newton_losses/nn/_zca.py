@@ -1,18 +1,25 @@
 """ZCA whitening as a normalisation layer."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from ..linalg import inv_sqrtm
 from ..linalg._roots import check_root_options
 from ._normalisation import LinearNormalisation
 
+# Samples for each channel of a group, from which on a batch is whitened fully.
+_ENOUGH_SAMPLES = 12
+
 
 class ZCAWhitening(LinearNormalisation):
     """Decorrelates channels: y = weight ∘ (Σ + εI)^−½ (x − μ) + bias. A drop-in for `BatchNorm`.
 
     The input is (N, C) or (N, C, ...), and μ and Σ are taken over all axes but C. In `eval()` mode, running
-    averages of μ and of the whitening matrix replace them.
+    averages of μ and Σ replace them.
+
+    Whitening by too few samples erases what tells them apart. So with n samples for a group of d channels,
+    Σ's correlations are shrunk by `shrinkage`, in training and in evaluation alike.
 
     Args:
         channels: C.
@@ -20,17 +27,19 @@ class ZCAWhitening(LinearNormalisation):
         method: How to take the root; see `inv_sqrtm`. `"newton_schulz"` with `steps=5` is IterNorm.
         steps: See `inv_sqrtm`.
         backward: See `inv_sqrtm`.
+        shrinkage: From 0, which whitens fully, to 1, which is `BatchNorm`. By default it rises from 0 at
+            n = 12d to 1 at n = d; with `steps` it is 0, as published.
         eps: The ridge ε.
-        momentum: The newest batch's weight in the running averages.
+        momentum: The newest batch's weight in the running averages. None weights all batches alike.
         affine: Whether to learn `weight` and `bias`, one of each per channel.
+        process_group: Take the statistics over this `torch.distributed` group.
 
     Examples:
+        >>> import torch
         >>> y = ZCAWhitening(2)(torch.randn(500, 2) @ torch.tensor([[3.0, 2.0], [0.0, 1.0]]))
         >>> torch.allclose(y.T @ y / 500, torch.eye(2), atol=1e-3)
         True
     """
-
-    running_whitening: Tensor
 
     def __init__(
         self,
@@ -40,15 +49,20 @@ class ZCAWhitening(LinearNormalisation):
         method: str = "eigh",
         steps: int | None = None,
         backward: str = "exact",
+        shrinkage: float | None = None,
         eps: float = 1e-4,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
         affine: bool = True,
+        process_group: Any = None,
     ) -> None:
-        super().__init__(channels, channels if group_size is None else group_size, eps, momentum, affine)
+        super().__init__(
+            channels, channels if group_size is None else group_size, eps, momentum, affine, process_group
+        )
         check_root_options(method, steps, backward)
         self.method, self.steps, self.backward = method, steps, backward
-        groups = channels // self.group_size
-        self.register_buffer("running_whitening", torch.eye(self.group_size).repeat(groups, 1, 1))
+        if shrinkage is not None and not 0 <= shrinkage <= 1:
+            raise ValueError(f"shrinkage must be None or lie between 0 and 1; got {shrinkage!r}")
+        self.shrinkage = 0.0 if shrinkage is None and steps is not None else shrinkage
 
     def whitening_matrix(self, covariance: Tensor) -> Tensor:
         """(Σ + εI)^−½ for each group's covariance, (groups, d, d). Override it to whiten in another way."""
@@ -56,13 +70,15 @@ class ZCAWhitening(LinearNormalisation):
             covariance, method=self.method, steps=self.steps, ridge=self.eps, backward=self.backward
         )
 
-    def _batch_map(self, covariance: Tensor) -> Tensor:
-        whitening = self.whitening_matrix(covariance)
-        self._track(self.running_whitening, whitening)
-        return whitening
+    def _map(self, covariance: Tensor, batch_size: Tensor) -> Tensor:
+        shrinkage: float | Tensor | None = self.shrinkage
+        if shrinkage is None:
+            shrinkage = ((_ENOUGH_SAMPLES - batch_size / self.group_size) / (_ENOUGH_SAMPLES - 1)).clamp(0, 1)
+        variances = covariance.diagonal(dim1=1, dim2=2).diag_embed()
+        return self.whitening_matrix(covariance + (variances - covariance) * shrinkage)
 
-    def _running_map(self) -> Tensor:
-        return self.running_whitening.clone()  # a later training batch must not alter what backward needs
+    def _format_1_map(self, state: dict[str, Tensor], prefix: str) -> Tensor:
+        return state.pop(f"{prefix}running_whitening")
 
     def extra_repr(self) -> str:
         return f"{self.channels}, group_size={self.group_size}, method={self.method!r}, eps={self.eps}"

@@ -14,6 +14,7 @@ from torch import nn
 
 from newton_losses import InjectFisher, NewtonLoss
 from newton_losses._curvature import CURVATURES
+from newton_losses.nn import PCADenoising, ZCAWhitening
 
 # The output size, and where each batch of ten is cut between the processes.
 LAYOUTS = {
@@ -26,6 +27,7 @@ CASES = [
     for kind, damping, layout in itertools.product([*CURVATURES, "layer"], ["auto", 0.5], LAYOUTS)
     if layout != "matrix-free" or kind == "hessian"
 ]
+LAYERS = ["zca", "pca", "converted"]
 NAN_STEP, SPIKE_STEP = 2, 12
 
 
@@ -63,6 +65,22 @@ def run(kind, damping, layout, rank=None):
     return gradients, module.get_extra_state()
 
 
+def normalise(kind, rank=None):
+    """A model's gradient and its output in eval() mode, after uneven and empty batches."""
+    torch.manual_seed(0)
+    group = dist.group.WORLD if rank is not None and kind != "converted" else None
+    layer = PCADenoising(4, 2, process_group=group) if kind == "pca" else ZCAWhitening(4, process_group=group)
+    model = copy.deepcopy(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), layer).double())
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model) if kind == "converted" else model
+    for cut in (30, 0, 7):
+        x, G = torch.randn(60, 3).double(), torch.randn(60, 4).double()
+        part = slice(None) if rank is None else slice(cut, None) if rank else slice(cut)
+        model(x[part]).backward(G[part])
+    if rank is not None:
+        dist.all_reduce(model[0].weight.grad)
+    return model[0].weight.grad, model.eval()(x).detach()
+
+
 def under_join(rank, group, **options):
     """What becomes of a loop in which one process has more batches."""
     model, criterion = (
@@ -84,6 +102,7 @@ def worker(rank, folder):
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(minutes=3)
     )
     torch.save([run(*case, rank) for case in CASES], f"{folder}/{rank}.pt")
+    torch.save([normalise(kind, rank) for kind in LAYERS], f"{folder}/layers-{rank}.pt")
     outcomes = [
         under_join(rank, dist.group.WORLD, throw_on_early_termination=True),
         under_join(rank, None),
@@ -104,6 +123,8 @@ def test_two_processes_match_one(tmp_path):
         subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in (0, 1)
     ]
     assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(tmp_path / f"layers-{rank}.pt"), list(map(normalise, LAYERS)))
     for thrown, alone, shared in (torch.load(tmp_path / f"join-{rank}.pt") for rank in (0, 1)):
         assert "exhausted" in thrown
         assert alone == "finished"

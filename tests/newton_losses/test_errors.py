@@ -42,7 +42,7 @@ def as_constant(ctx, incoming):
         lambda y: cube_with(once_differentiable(in_torch))(y) + y**2,
         lambda y: cube_with(in_numpy)(y) + y**2,
         cube_with(as_constant),
-        lambda y: torch.cdist(y, torch.zeros(1, 3), p=3),
+        lambda y: torch.nn.functional.pdist(y, p=3).sum(),
     ],
 )
 def test_a_loss_with_no_second_derivative_is_sent_to_fisher(loss):

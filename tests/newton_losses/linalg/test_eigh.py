@@ -45,6 +45,41 @@ def test_top_eigenvector_beside_a_tie(noise):
     assert_close(A.grad, torch.tensor([[0, 0, 0.5], [0, 0, 0.5], [0.5, 0.5, 0]]))
 
 
+def projector_gradient(A, count, G):
+    A = A.detach().requires_grad_()
+    top = eigh(A).eigenvectors[..., -count:]
+    return torch.autograd.grad(top @ top.mT, A, G)[0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-9)])
+@pytest.mark.parametrize("batch", [1, 8])
+@given(low=st.integers(2, 64), high=st.integers(2, 64), seed=st.integers(0, 2**16))
+def test_the_gradient_of_an_eigenspace_with_many_ties(dtype, tolerance, batch, low, high, seed):
+    torch.manual_seed(seed)
+    Q, G = (
+        torch.linalg.qr(torch.randn(low + high, low + high).double()).Q,
+        torch.randn(low + high, low + high),
+    )
+    P = Q[:, low:] @ Q[:, low:].T
+    across = P @ (G.double() + G.T) / 2 @ (torch.eye(len(P)) - P) / (3 - 1)
+    A = (Q * torch.tensor([1.0] * low + [3.0] * high)).to(dtype) @ Q.T.to(dtype)
+    found = projector_gradient(A.expand(batch, -1, -1), high, G.to(dtype).expand(batch, -1, -1))[0]
+    assert (found - across - across.T).norm() < tolerance * across.norm()
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 2**-13), (torch.float64, 2**-40)])
+@pytest.mark.parametrize("largest", [0.5, -1e3])
+def test_close_but_distinct_eigenvalues_keep_their_gradient(dtype, gap, largest):
+    A = torch.tensor([largest, 1.0, 1 + gap * abs(largest)], dtype=dtype).diag()
+    found = projector_gradient(A, 1, torch.ones(3, 3, dtype=dtype))
+    assert found[1, 2].item() == pytest.approx(1 / (gap * abs(largest)), rel=1e-3)
+
+
+def test_small_eigenvalues_beside_a_huge_one_keep_their_gradient():
+    A = torch.tensor([1.0, 2.0, 1e8]).diag()
+    assert projector_gradient(A, 2, torch.ones(3, 3))[0, 1] == 1
+
+
 @pytest.mark.parametrize("ratio", [0.0, 0.5, 0.99, 1 - 1e-12])
 def test_series_have_their_published_lengths(ratio):
     def series(terms):

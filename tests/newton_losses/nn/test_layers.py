@@ -1,10 +1,15 @@
+import copy
 from functools import partial
 
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
+from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -167,12 +172,107 @@ def test_dropcov_drops_whole_channels_in_training_only():
     assert_close(layer.eval()(x)[0], x[0].cov(correction=0)[rows, columns])
 
 
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("positions", [3, 16])
+@pytest.mark.parametrize("fault", [torch.inf, torch.nan])
+def test_an_overflow_reaches_the_scaler_and_not_the_statistics(name, positions, fault):
+    layer, scaler = LAYERS[name](), torch.amp.GradScaler("cpu", init_scale=4.0)
+    layer(torch.randn(4, 8, positions))
+    before, gain = copy.deepcopy(layer.state_dict()), torch.ones((), requires_grad=True)
+    x = (gain * torch.randn(4, 8, positions)).half()
+    x[1, 2, 0] += fault
+    y = layer(x)
+    scaler.scale(y.float().square().mean()).backward()
+    scaler.step(torch.optim.SGD([gain], 1.0))
+    scaler.update()
+    assert not y[1].isfinite().all()
+    assert (scaler.get_scale(), gain.item()) == (2, 1)
+    assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["eigh", "halley", "newton_schulz"])
+@given(exponents=st.lists(st.integers(-4, 4), min_size=8, max_size=8), seed=st.integers(0, 2**16))
+def test_whitening_channels_of_any_scale(method, exponents, seed):
+    torch.manual_seed(seed)
+    x = (correlated(200, 8) * 10.0 ** torch.tensor(exponents)).float()
+    centred = (x.double() - x.double().mean(0)).numpy()
+    U, S, Vt = np.linalg.svd(centred / 200**0.5, full_matrices=False)
+    expected = torch.from_numpy(U * (200**0.5 * S / np.sqrt(S**2 + 1e-4)) @ Vt).float()
+    layer = ZCAWhitening(8, method=method)
+    for training in (True, False):
+        assert (layer.train(training)(x) - expected).norm() < 0.01 * expected.norm() + 1e-3
+
+
+@pytest.mark.parametrize("method", ["eigh", "halley"])
+@pytest.mark.parametrize("positions", [6, 40])
+@given(exponents=st.lists(st.integers(-4, 4), min_size=8, max_size=8), seed=st.integers(0, 2**16))
+def test_pooling_channels_of_any_scale(method, positions, exponents, seed):
+    torch.manual_seed(seed)
+    scales = 10.0 ** torch.tensor(exponents).unsqueeze(1)
+    x = torch.randn(1, 8, positions) * scales
+    U, S, _ = torch.linalg.svd((x - x.mean(-1, keepdim=True)).double() / positions**0.5, full_matrices=False)
+    rows, columns = torch.triu_indices(8, 8)
+    errors = CovariancePooling(method)(x) - ((U * S[:, None]) @ U.mT)[:, rows, columns]
+    assert (errors.abs() < 0.02 * (scales * scales.T).sqrt()[rows, columns] + 1e-7 * scales.max()).all()
+
+
+def test_one_large_channel_leaves_the_others_gradient_right():
+    x, G = correlated(200, 8) * torch.tensor([1e4] + [1.0] * 7), torch.randn(200, 8)
+    found, expected = (
+        torch.autograd.grad(
+            ZCAWhitening(8).to(dtype)(leaf := x.to(dtype).requires_grad_()), leaf, G.to(dtype)
+        )[0]
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert ((found - expected).norm(dim=0) < 0.01 * expected.norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("batch", [2, 8, 32, 64, 400])
+def test_evaluation_agrees_with_training_at_any_batch_size(batch):
+    layer, x = ZCAWhitening(32, momentum=None, affine=False).double(), correlated(4000, 32)
+    trained = torch.cat([layer(part) for part in x.split(batch)[:300]])
+    assert layer.eval()(x).std() == pytest.approx(trained.std().item(), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["zca", "pca"])
+def test_a_small_last_batch_does_no_harm(name):
+    layer, x = NORMALISATIONS[name](affine=False).double(), correlated(4000, 8)
+    for part in x.split(200):
+        layer(part)
+    before = layer.eval()(x)
+    layer.train()(x[:4])
+    assert layer.eval()(x).var(0).mean() == pytest.approx(before.var(0).mean().item(), rel=0.15)
+
+
 @pytest.mark.parametrize("name", NORMALISATIONS)
-def test_non_finite_input_is_refused_before_it_reaches_the_statistics(name):
-    layer = NORMALISATIONS[name]()
-    with pytest.raises(ValueError, match="not finite"):
-        layer(torch.full((4, 8), torch.nan))
-    assert_close(layer.state_dict(), NORMALISATIONS[name]().state_dict())
+def test_update_bn_gives_the_statistics_of_the_whole_loader(name):
+    layer, x = NORMALISATIONS[name]().double(), correlated(600, 8)
+    layer(100 * x + 7)
+    torch.optim.swa_utils.update_bn(x.split(100), layer.eval())
+    assert (layer.momentum, layer.training) == (0.1, False)
+    assert_close(layer(x), NORMALISATIONS[name]().double()(x))
+
+
+@pytest.mark.parametrize("batch", [2, 16, 64, 320])
+def test_a_perceptron_learns_digits_as_with_batch_norm(batch):
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+
+    def scores(normalisation):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 32), normalisation(32), nn.ReLU(), nn.Linear(32, 10))
+        optimizer, x = torch.optim.Adam(model.parameters(), 3e-3), images.float() / 16
+        for rows in torch.randint(1200, (300, batch)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[rows]), labels[rows]).backward()
+            optimizer.step()
+        logits = model.eval()(x[1200:]).detach()
+        return (logits.argmax(1) == labels[1200:]).double().mean(), nn.functional.cross_entropy(
+            logits, labels[1200:]
+        )
+
+    ours, batch_norm = scores(ZCAWhitening), scores(nn.BatchNorm1d)
+    assert ours[0] > batch_norm[0] - 0.02
+    assert ours[1] < 1.5 * batch_norm[1]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +280,7 @@ def test_non_finite_input_is_refused_before_it_reaches_the_statistics(name):
     [
         (lambda: ZCAWhitening(8, group_size=3), "divide"),
         (lambda: ZCAWhitening(8, eps=0), "eps"),
+        (lambda: ZCAWhitening(8, shrinkage=2), "shrinkage"),
         (lambda: ZCAWhitening(8, method="svd"), "method"),
         (lambda: ZCAWhitening(8)(torch.ones(2, 4, 2)), "shape"),
         (lambda: PCADenoising(8, 9), "rank"),

@@ -1,0 +1,14 @@
+"""Lets an overflow through a matrix function, so that a GradScaler sees it and skips the step."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def on_finite(function: Callable[[Tensor], Tensor], covariances: Tensor) -> Tensor:
+    """`function` of each finite matrix, and NaN for the others, which it would refuse."""
+    finite = covariances.diagonal(dim1=-2, dim2=-1).sum(-1).isfinite()[..., None, None]
+    eye = torch.eye(covariances.shape[-1], dtype=covariances.dtype, device=covariances.device)
+    return function(torch.where(finite, covariances, eye)) * torch.where(finite, 1, math.nan).to(eye.dtype)
