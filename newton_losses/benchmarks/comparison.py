@@ -1,6 +1,6 @@
 """Trains one task several ways, and reports the runs side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -30,12 +30,16 @@ def compare(task: Task, trainings: Sequence[Training], out: Path) -> list[tuple[
 
 
 def compare_rows(
-    title: str, rows: Mapping[str, tuple[Task, Training]], out: Path
+    title: str,
+    rows: Mapping[str, tuple[Task, Training]],
+    out: Path,
+    save_models: Callable[[list[tuple[Run, nn.Module]]], None] | None = None,
 ) -> list[tuple[Run, nn.Module]]:
     """Train each labelled row, print a table, and write `results.json` and `curves.png` into `out`.
 
     Returns each run with its kept model. Under torchrun the other processes get an empty list, so that only
-    the main one goes on to write.
+    the main one goes on to write. The checkpoints stay until all is written, by `save_models` too, so a
+    failed write costs no training.
     """
     results_path = out / "results.json"
     out.mkdir(parents=True, exist_ok=True)
@@ -53,15 +57,17 @@ def compare_rows(
             return []
     runs = {label: run for label, (run, _) in zip(rows, results, strict=True)}
     add_runs(results_path, runs.values())
-    for run in runs.values():
-        checkpoint_path(out, run).unlink(missing_ok=True)
     console.print(_table(title, runs, first.keep))
     console.print(f"Results: {results_path}", soft_wrap=True)
+    if save_models is not None:
+        save_models(results)
     if can_plot():
         draw_curves(out / "curves.png", title, runs)
         console.print(f"Curves:  {out / 'curves.png'}", soft_wrap=True)
     else:
         console.print("Install the plot extra (matplotlib) for training curves.")
+    for run in runs.values():
+        checkpoint_path(out, run).unlink(missing_ok=True)
     return results
 
 

@@ -1,5 +1,6 @@
 """The command line. A command imports its heavy dependencies when it runs, so that --help is quick."""
 
+import io
 import sys
 
 import typer
@@ -23,6 +24,8 @@ for command in (demo, sort, path, inverse, rank, study, speed):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter, as cp1252 lacks λ
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="newton-losses")
     except (ValueError, OSError, MemoryError) as error:

@@ -67,7 +67,7 @@ Curvatures = Annotated[
     list[CurvatureName] | None,
     typer.Option("--curvature", help="Repeat it to compare several.", show_default="a comparison"),
 ]
-Damping = Annotated[str, typer.Option(help="auto, or the paper's λ.", callback=_check_damping)]
+Damping = Annotated[str, typer.Option(help="auto, or the paper's lambda.", callback=_check_damping)]
 DigitsSource = Annotated[
     str | None,
     typer.Option(help="A folder of MNIST's files, or mnist to download them.", show_default="bundled digits"),

@@ -65,7 +65,7 @@ def test_results_accumulate_and_a_diverged_run_is_reported(tmp_path, capsys):
     compare(Regression(noise=float("nan")), [training], tmp_path)
     assert [run.diverged for run in load_runs(tmp_path / "results.json")] == [False, False, True]
     assert json.loads((tmp_path / "results.json").read_text())["format_version"] == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["curves.png", "results.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "curves.png", "results.json"]
     printed = capsys.readouterr().out
     assert Regression.title in printed
     assert "diverged" in printed
