@@ -76,9 +76,10 @@ def rank(out, *options):
     assert result.exit_code == 0, result.output
 
 
-def test_a_ranker_of_format_1(tmp_path):
-    rank(tmp_path, f"--model={FORMAT_1 / 'ranker.pt'}")
-    found, expected = (np.loadtxt(folder / "queries.txt.scores") for folder in (tmp_path, FORMAT_1))
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2])
+def test_a_ranker(tmp_path, stored):
+    rank(tmp_path, f"--model={stored / 'ranker.pt'}")
+    found, expected = (np.loadtxt(folder / "queries.txt.scores") for folder in (tmp_path, stored))
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
@@ -96,3 +97,29 @@ def test_results_and_checkpoints_of_format_1(tmp_path):
     found, expected = ([point["loss"] for point in run.history] for run in (runs["none"], whole))
     assert found == pytest.approx(expected, rel=1e-4)
     assert len(runs["hessian"].history) == 10
+    assert not list(tmp_path.glob("checkpoint-*"))
+    assert (
+        load_checkpoint(tmp_path / "model.pt")["scorer"].keys()
+        == load_checkpoint(FORMAT_1 / "ranker.pt")["scorer"].keys()
+    )
+
+
+def test_a_new_run_keeps_the_results_and_the_ranker_of_format_1(tmp_path):
+    shutil.copy(FORMAT_1 / "results.json", tmp_path)
+    shutil.copy(FORMAT_1 / "ranker.pt", tmp_path / "model.pt")
+    rank(tmp_path, "--steps=20", "--batch=4", "--curvature=none")
+    *earlier, _ = load_runs(tmp_path / "results.json")
+    assert earlier == load_runs(FORMAT_1 / "results.json")
+    (kept,) = tmp_path.glob("model-*.pt")
+    assert kept.read_bytes() == (FORMAT_1 / "ranker.pt").read_bytes()
+
+
+def test_a_checkpoint_of_format_2(tmp_path):
+    (checkpoint,) = FORMAT_2.glob("checkpoint-*")
+    shutil.copy(checkpoint, tmp_path)
+    rank(tmp_path, "--steps=20", "--batch=4", "--loss=softmax", "--curvature=fisher", "--k=3", "--k=1")
+    (resumed,), (whole,) = (load_runs(folder / "results.json") for folder in (tmp_path, FORMAT_2))
+    assert resumed.key == whole.key
+    assert resumed.history[:6] == load_checkpoint(checkpoint)["run"]["history"]
+    found, expected = ([point["loss"] for point in run.history] for run in (resumed, whole))
+    assert found == pytest.approx(expected, rel=1e-4)

@@ -121,7 +121,7 @@ class _Trainer:
         training, batch = self.training, self.task.sample(self.batches)
         if len(batch[0]) < self.size:
             raise ValueError(f"a batch of {len(batch[0])} cannot be shared by {self.size} processes")
-        inputs, *targets = (x.tensor_split(self.size)[self.rank].to(self.device) for x in batch)
+        inputs, *targets = (self._part(x).to(self.device) for x in batch)
         fraction = len(inputs) / len(batch[0])
         self.optimizer.zero_grad()
         loss = self.criterion(self.network(inputs), *targets)
@@ -137,6 +137,14 @@ class _Trainer:
         self.optimizer.step()
         self.step += 1
         return loss.detach() * fraction
+
+    def _part(self, x: Tensor) -> Tensor:
+        """This process's rows of `x`, which may be sparse."""
+        return (
+            x
+            if self.size == 1
+            else x.index_select(0, torch.arange(len(x)).tensor_split(self.size)[self.rank])
+        )
 
     def evaluate(self, split: str) -> dict[str, float]:
         self.model.eval()

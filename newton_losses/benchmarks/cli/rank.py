@@ -4,21 +4,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from torch import nn
 
 from ..ranking.losses import LOSSES
-from ..task import Training
+from ..task import Run, Training
 from . import options
 
 Loss: Any = options.choices(LOSSES)
 
 
+def _held_out_file(purpose: str) -> Any:
+    return typer.Option(help=f"A file to {purpose} on.", show_default="a fifth of --data", dir_okay=False)
+
+
 def rank(
     data: Annotated[
-        Path, typer.Option(help="An SVMlight or LETOR file, with qid: or a .query file.", dir_okay=False)
+        Path,
+        typer.Option(help="An SVMlight or LETOR file, with qid: or a .query or .group file.", dir_okay=False),
     ],
-    test: Annotated[
-        Path | None, typer.Option(help="A file to test on.", show_default="a fifth of --data", dir_okay=False)
-    ] = None,
+    validation: Annotated[Path | None, _held_out_file("validate")] = None,
+    test: Annotated[Path | None, _held_out_file("test")] = None,
     model: Annotated[
         Path | None,
         typer.Option(help="Score --data with this saved model, and do not train.", dir_okay=False),
@@ -29,7 +34,15 @@ def rank(
     ] = "ndcg",
     method: Annotated[str, typer.Option(help="A sorting method, such as bitonic.")] = "neural_sort",
     temperature: Annotated[float, typer.Option(help="Softness.", callback=options.positive)] = 1.0,
-    k: Annotated[int, typer.Option("--k", help="Report NDCG@k.", min=1)] = 5,
+    k: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--k",
+            help="Report NDCG@k; repeat it for several. The first is the ndcg loss's, and picks the model.",
+            show_default="5",
+            min=1,
+        ),
+    ] = None,
     curvature: options.Curvatures = None,
     damping: options.Damping = "auto",
     steps: options.Steps = 300,
@@ -40,53 +53,65 @@ def rank(
     out: options.Out = Path("runs/rank"),
 ) -> None:
     """Train a scorer on your own queries and save it, or score a file with one."""
-    from ..comparison import compare, console
+    from ..comparison import compare_rows, console
     from ..ranking.data import read_documents
+    from ..ranking.format_1 import as_begun
+    from ..ranking.model_file import save_scorer
     from ..ranking.rank_task import RankTask
-    from ..ranking.scorer import save_scorer
+    from ..study.runner import validation_merit
 
+    cutoffs = list(dict.fromkeys(k or [5]))
     if model is not None:
-        if test is not None:
-            raise typer.BadParameter("with --model, give the file to score as --data", param_hint="--test")
-        _score(model, data, k, out)
+        for name, path in {"--validation": validation, "--test": test}.items():
+            if path is not None:
+                raise typer.BadParameter("with --model, give the file to score as --data", param_hint=name)
+        _score(model, data, cutoffs, out)
         return
     task = RankTask(
         read_documents(data),
         None if test is None else read_documents(test),
+        None if validation is None else read_documents(validation),
         loss=loss.name,
         method=method.replace("-", "_"),
         temperature=temperature,
-        k=k,
+        cutoffs=cutoffs,
         batch=batch,
         seed=seed,
     )
+
+    def save_best(results: list[tuple[Run, nn.Module]]) -> None:
+        run, scorer = max(results, key=lambda result: validation_merit(result[0]))
+        if not run.history:
+            raise ValueError("every run diverged before its first validation, so no model was saved")
+        console.print(f"Model:   {save_scorer(out, scorer, run)}", soft_wrap=True)
+
     base = Training(steps, learning_rate, seed=seed, device=device)
-    results = compare(task, options.trainings(base, curvature, damping, ("none", "fisher")), out)
-    if trained := [(run, scorer) for run, scorer in results if run.history]:
-        run, scorer = max(trained, key=lambda pair: max(row[f"NDCG@{k}"] for row in pair[0].history))
-        save_scorer(out / "model.pt", scorer)
-        console.print(
-            f"Model:   {out / 'model.pt'} (curvature {run.label}, which validated best)", soft_wrap=True
-        )
+    trainings = options.trainings(base, curvature, damping, ("none", "fisher"))
+    compare_rows(task.title, {x.label: (as_begun(task, x, out), x) for x in trainings}, out, save_best)
 
 
-def _score(model: Path, data: Path, k: int, out: Path) -> None:
+def _score(model: Path, data: Path, cutoffs: list[int], out: Path) -> None:
     import numpy as np
 
     from ..comparison import console
     from ..ranking.data import read_documents
+    from ..ranking.model_file import load_scorer
+    from ..ranking.numbering import check_numbering
     from ..ranking.rank_task import mean_ndcg
-    from ..ranking.scorer import load_scorer, score, select
+    from ..ranking.scorer import score
     from ..storage import atomic_write
 
     scorer, documents = load_scorer(model), read_documents(data)
-    scores, path = (
-        score(scorer, select(documents.features, scorer.columns.numpy())),
-        out / f"{data.name}.scores",
-    )
+    check_numbering(documents, scorer.scaling)
+    scores, path = score(scorer, scorer.scaling.offsets(documents)), out / f"{data.name}.scores"
     with atomic_write(path) as file:
         np.savetxt(file, scores, "%.9g")
     console.print(f"Scores: {path}, one line for each of the {len(scores)} rows", soft_wrap=True)
+    if unknown := len(np.setdiff1d(documents.numbers, scorer.scaling.known_numbers)):
+        console.print(
+            f"Ignored: {unknown} of its {len(documents.numbers)} features, which training never saw"
+        )
     if documents.query_ids is not None and documents.labels.min() >= 0 and (queries := documents.queries()):
-        value = mean_ndcg(scores, documents.labels, queries, k)
-        console.print(f"NDCG@{k}: {value:.4f} over the {len(queries)} queries whose labels differ")
+        for k in cutoffs:
+            value = mean_ndcg(scores, documents.labels, queries, k)
+            console.print(f"NDCG@{k}: {value:.4f} over the {len(queries)} queries whose labels differ")

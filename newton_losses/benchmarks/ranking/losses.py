@@ -17,10 +17,10 @@ def listwise_softmax(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return -(gains * log_p).sum(-1).mean()
 
 
-# Each makes a loss from a sorting method and a temperature.
-LOSSES: dict[str, Callable[..., Callable[..., Tensor]]] = {
-    "ndcg": NDCGLoss,
-    "ranking": RankingLoss,
-    "spearman": SpearmanLoss,
-    "softmax": lambda method, temperature: listwise_softmax,
+# Each makes a loss from a sorting method, a temperature and NDCG's cutoff.
+LOSSES: dict[str, Callable[[str, float, int | None], Callable[..., Tensor]]] = {
+    "ndcg": lambda method, temperature, k: NDCGLoss(method=method, temperature=temperature, k=k),
+    "ranking": lambda method, temperature, k: RankingLoss(method, temperature=temperature),
+    "spearman": lambda method, temperature, k: SpearmanLoss(method, temperature=temperature),
+    "softmax": lambda method, temperature, k: listwise_softmax,
 }

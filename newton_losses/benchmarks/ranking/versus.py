@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import typer
+from scipy import sparse
 
 from ..task import Training
 from ..training import train
 from .data import read_documents
 from .rank_task import RankTask, mean_ndcg
-from .scorer import select
+from .scaling import select
 
 _ROWS = [
     ("ndcg", "none"),
@@ -29,12 +30,13 @@ def lambdarank(task: RankTask, seed: int) -> float:
     """With leaves sized for a small data set, and the number of trees that validates best."""
     import lightgbm
 
-    columns = np.arange(task.splits["train"][0].features.shape[1])
+    columns = task.splits["train"][0].numbers
 
     def dataset(split: str, reference: Any = None) -> Any:
         documents, queries = task.splits[split]
         rows, sizes = np.concatenate(queries), list(map(len, queries))
-        return lightgbm.Dataset(documents.features[rows], documents.labels[rows], reference, group=sizes)
+        features = sparse.csr_matrix(select(documents.features[rows], columns))
+        return lightgbm.Dataset(features, documents.labels[rows], reference, group=sizes)
 
     settings = {"objective": "lambdarank", "eval_at": [5], "seed": seed, "verbose": -1, "num_threads": 1}
     settings |= {
@@ -47,7 +49,7 @@ def lambdarank(task: RankTask, seed: int) -> float:
     booster = lightgbm.train(settings, training, 300, [dataset("validation", training)], callbacks=[stop])
     documents, queries = task.splits["test"]
     return mean_ndcg(
-        booster.predict(select(documents.features, columns).toarray()), documents.labels, queries, 5
+        booster.predict(sparse.csr_matrix(select(documents.features, columns))), documents.labels, queries, 5
     )
 
 
