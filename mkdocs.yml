@@ -9,6 +9,7 @@ nav:
   - training-loops.md
   - sorting.md
   - learning-to-rank.md
+  - huggingface.md
   - migrating-sorting.md
   - paths.md
   - solvers.md

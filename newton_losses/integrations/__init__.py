@@ -1,0 +1,1 @@
+"""Adapters for other libraries' trainers. Each is imported only on request."""
