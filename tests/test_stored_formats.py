@@ -104,6 +104,15 @@ def test_results_and_checkpoints_of_format_1(tmp_path):
     )
 
 
+def test_a_command_of_format_1_makes_its_remaining_runs_as_it_began(tmp_path):
+    for path in FORMAT_1.glob("checkpoint-*"):
+        shutil.copy(path, tmp_path)
+    rank(tmp_path, "--steps=20", "--batch=4")
+    (_, found), (_, expected) = (load_runs(folder / "results.json") for folder in (tmp_path, FORMAT_1))
+    assert found.key == expected.key
+    assert found.history[-1]["loss"] == pytest.approx(expected.history[-1]["loss"], rel=1e-4)
+
+
 def test_a_new_run_keeps_the_results_and_the_ranker_of_format_1(tmp_path):
     shutil.copy(FORMAT_1 / "results.json", tmp_path)
     shutil.copy(FORMAT_1 / "ranker.pt", tmp_path / "model.pt")

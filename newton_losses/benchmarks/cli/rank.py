@@ -87,7 +87,8 @@ def rank(
 
     base = Training(steps, learning_rate, seed=seed, device=device)
     trainings = options.trainings(base, curvature, damping, ("none", "fisher"))
-    compare_rows(task.title, {x.label: (as_begun(task, x, out), x) for x in trainings}, out, save_best)
+    task = as_begun(task, trainings, out)
+    compare_rows(task.title, {x.label: (task, x) for x in trainings}, out, save_best)
 
 
 def _score(model: Path, data: Path, cutoffs: list[int], out: Path) -> None:

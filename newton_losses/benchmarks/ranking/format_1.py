@@ -1,6 +1,7 @@
-"""Finishes a run that left a checkpoint of format 1, in the way that it began."""
+"""Finishes a command that left a checkpoint of format 1, in the way that it began."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,11 @@ from .rank_task import RankTask
 from .scorer import Scorer
 
 
-def as_begun(task: RankTask, training: Training, folder: Path) -> RankTask:
+def as_begun(task: RankTask, trainings: Sequence[Training], folder: Path) -> RankTask:
     """`task`, unless `folder` holds a checkpoint of format 1 from the same command.
 
-    Such a run has its own scaling and no cutoff in its loss. It keeps its settings, and so its place in the
-    results, apart from the runs of today.
+    That command has its own scaling and no cutoff in its loss, for all of its runs, so that they compare.
+    They keep their settings, and so their place in the results, apart from new runs.
     """
     settings = dict(task.settings)
     k, *other_cutoffs = settings.pop("cutoffs")
@@ -27,8 +28,8 @@ def as_begun(task: RankTask, training: Training, folder: Path) -> RankTask:
     begun = copy.copy(task)
     checksums = [_checksum(file) for file in task.files.values() if file is not None]
     begun.settings = settings | {"checksums": checksums, "k": k}
-    path = checkpoint_path(folder, Run.of(begun, training))
-    if not path.exists():
+    paths = (checkpoint_path(folder, Run.of(begun, training)) for training in trainings)
+    if (path := next(filter(Path.exists, paths), None)) is None:
         return task
     begun.loss = LOSSES[settings["loss"]](settings["method"], settings["temperature"], None)
     begun.use_scaling(Scorer.from_state(load_checkpoint(path)["model"]).scaling)
