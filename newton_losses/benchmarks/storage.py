@@ -101,8 +101,12 @@ def load_runs(path: Path) -> list[Run]:
         ) from error
 
 
+def save_runs(path: Path, runs: Iterable[Run]) -> None:
+    save_json(path, {"runs": [asdict(run) for run in runs]})
+
+
 def add_runs(path: Path, runs: Iterable[Run]) -> None:
     """Add to a result file. An earlier run stays, unless a new one has the same settings."""
     with folder_lock(path.parent):
         by_key = {run.key: run for run in [*load_runs(path), *runs]}
-        save_json(path, {"runs": [asdict(run) for run in by_key.values()]})
+        save_runs(path, by_key.values())

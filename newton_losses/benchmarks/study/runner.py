@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import processes
-from ..storage import add_runs, load_runs
+from ..storage import load_runs, save_runs
 from ..task import Run, Task, Training, merit
 from ..training import checkpoint_path, train
 from .grid import Arm, Cell, Study
@@ -115,6 +115,6 @@ def _stored(task: Task, training: Training, folder: Path) -> Run | None:
 def _trained(task: Task, training: Training, folder: Path) -> Run:
     run, _ = train(task, training, folder)
     if processes.is_main():
-        add_runs(folder / f"{run.key}.json", [run])
+        save_runs(folder / f"{run.key}.json", [run])
         checkpoint_path(folder, run).unlink(missing_ok=True)
     return run
