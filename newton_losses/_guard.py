@@ -14,6 +14,7 @@ _SPIKE_FACTOR = 20.0
 _USUAL_DEVIATIONS = 8.0
 # In a smaller batch one honest row can be the whole norm, so it is judged as if the batch had this size.
 _SMALL_BATCH = 25
+_FEW_OUTPUTS = 16
 
 _EMPTY = (math.inf,) * WINDOW
 
@@ -29,19 +30,22 @@ class Guard(NamedTuple):
     sizes: Window = _EMPTY
     losses: Window = _EMPTY
 
-    def row_bound(self, size: Scalar, loss: Scalar, count: int) -> Scalar:
-        """The norm at which to cap the rows of a batch of `count`. Infinite unless it is a spike."""
+    def row_bound(self, size: Scalar, loss: Scalar, count: int, outputs: int) -> Scalar:
+        """The norm at which to cap a batch's `count` rows of `outputs`. Infinite unless it is a spike."""
         factor = _SPIKE_FACTOR * max(1.0, _SMALL_BATCH / count) ** 0.5
         if isinstance(size, float) and isinstance(self.sizes, tuple) and size <= factor * min(self.sizes):
             return math.inf  # nearly every batch ends here
-        explained = self._explained_size(loss, size.device if isinstance(size, Tensor) else "cpu")
-        return where(size > factor * explained, explained * count**0.5, math.inf)
+        calm_size, excess = self._against_calm(loss, size.device if isinstance(size, Tensor) else "cpu")
+        # One event among many numbers raises their root mean square by this much more than their mean.
+        concentration = (count * max(1.0, outputs / _FEW_OUTPUTS)) ** 0.5
+        is_spike = size > calm_size * maximum(concentration * excess, factor)
+        return where(is_spike, calm_size * count**0.5, math.inf)
 
-    def _explained_size(self, loss: Scalar, device: torch.device | str) -> Scalar:
-        """The size of a calm batch, times the square of how unusual `loss` would be for one.
+    def _against_calm(self, loss: Scalar, device: torch.device | str) -> tuple[Scalar, Scalar]:
+        """The size of a calm batch, and how far `loss` is from a calm batch's, relative to that.
 
-        The calm batches are the quarter with the smallest gradients. Measuring from their median loss, in
-        their median deviations, makes the loss's offset, sign and scale irrelevant.
+        The calm batches are the quarter with the smallest gradients. An offset can inflate their loss, but
+        not its deviation, so that limits it.
         """
         sizes, losses = as_tensor(self.sizes, device), as_tensor(self.losses, device)
         seen = sizes.isfinite().sum()
@@ -49,10 +53,10 @@ class Guard(NamedTuple):
         calm = 4 * torch.arange(WINDOW, device=device) < seen
         calm_losses = torch.where(calm, losses[order], math.nan)
         centre = calm_losses.nanmedian()
-        deviation = (calm_losses - centre).abs().nanmedian()
-        excess = read((loss - centre).abs() / (_USUAL_DEVIATIONS * deviation + TINY))
-        explained = read(torch.where(calm, sizes, 0).amax()) * maximum(excess * excess, 1.0)
-        return where((read(seen) >= _WARM_UP) & is_finite(excess), explained, math.inf)
+        height = centre.abs().minimum(_USUAL_DEVIATIONS * (calm_losses - centre).abs().nanmedian())
+        excess = read((loss - centre).abs() / (height + TINY))
+        known = (read(seen) >= _WARM_UP) & is_finite(excess)
+        return where(known, read(torch.where(calm, sizes, 0).amax()), math.inf), excess
 
     def after(self, size: Scalar, loss: Scalar, usable: Condition) -> "Guard":
         return Guard(push(self.sizes, size, usable), push(self.losses, loss, usable))

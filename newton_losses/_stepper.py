@@ -116,7 +116,7 @@ class Stepper:
             return self._published(problem, self.damping, call.mask), state
 
         size, guard = (total / count) ** 0.5, state.guard
-        bound = guard.row_bound(size, problem.loss, count) / unit
+        bound = guard.row_bound(size, problem.loss, count, call.rows[1]) / unit
         if (bound < math.inf) is not False:
             problem = problem._replace(rows=cap_rows(rows, bound, blind=call.loss is None))
         usable = finite & (total > 0) & is_finite(problem.loss) if learn else False

@@ -42,7 +42,7 @@ def as_constant(ctx, incoming):
         lambda y: cube_with(once_differentiable(in_torch))(y) + y**2,
         lambda y: cube_with(in_numpy)(y) + y**2,
         cube_with(as_constant),
-        lambda y: torch.nn.functional.pdist(y, p=3).sum(),
+        lambda y: F.multi_margin_loss(y, torch.zeros(len(y), dtype=torch.long), p=2),
     ],
 )
 def test_a_loss_with_no_second_derivative_is_sent_to_fisher(loss):

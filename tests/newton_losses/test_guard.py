@@ -33,8 +33,8 @@ either = pytest.mark.parametrize("wrap", [NewtonLoss, layered])
 
 @either
 @pytest.mark.parametrize("rate", [0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
-@pytest.mark.parametrize("shape", [(1, 1), (8, 1), (256, 1), (256, 40), (20_000, 1)])
-@pytest.mark.parametrize(("offset", "spread"), [(0.0, 0.0), (10.0, 0.1), (-1e-3, 1.0)])
+@pytest.mark.parametrize("shape", [(1, 1), (8, 1), (256, 1), (256, 40), (64, 1000), (20_000, 1)])
+@pytest.mark.parametrize(("offset", "spread"), [(0.0, 0.0), (0.0, 3.0), (10.0, 0.1), (-1e-3, 1.0)])
 def test_rare_events_pass(wrap, rate, shape, offset, spread):
     def batches():
         for step in range(90):
@@ -112,6 +112,15 @@ def test_a_spike_is_capped_whatever_the_first_batch_held(curvature, count, first
     assert found.norm() < 5 * ordinary.norm()
     assert (found[0] > 0).all()
     torch.testing.assert_close(found[1:], ordinary[1:], rtol=0.2, atol=0)
+
+
+def test_a_spike_that_moves_the_loss_a_little_is_capped():
+    """As when one entry of a naive cross-entropy saturates: twice the loss, 100 times the gradient."""
+    criterion, calm = NewtonLoss(lambda y, k, extra: spiking(y, k) + extra), torch.ones(50)
+    for _ in range(70):
+        ordinary = gradient(criterion, torch.randn(50, 3), calm, 0.0)
+    found = gradient(criterion, torch.randn(50, 3), torch.cat([1400 * calm[:1], calm[1:]]), 3.0)
+    assert found.norm() < 2 * ordinary.norm()
 
 
 def test_spikes_in_most_batches_are_capped():

@@ -8,15 +8,13 @@ from . import options
 from .inverse import inverse
 
 
-def demo(steps: options.Steps = 1500, seed: options.Seed = 0, out: options.Out = Path("runs/demo")) -> None:
+def demo(steps: options.Steps = 1200, seed: options.Seed = 0, out: options.Out = Path("runs/demo")) -> None:
     """Show a sorting loss that fails alone, and a differential equation on which curvature pays."""
     from ..comparison import compare_rows, console
     from ..digits.sort_task import SortTask
 
-    published, stable = (
-        SortTask(distribution="logistic", n=10, loss=loss, batch=32) for loss in ("naive", "stable")
-    )
-    training = Training(steps, 1e-2, anneal=True, keep="last", seed=seed)
+    published, stable = (SortTask(distribution="logistic", n=10, loss=loss) for loss in ("naive", "stable"))
+    training = Training(steps, 3e-3, keep="last", seed=seed)
     rows = {
         "published loss": (published, training),
         "published + Fisher": (published, replace(training, curvature="fisher")),
