@@ -1,8 +1,5 @@
 """Refuses a request that cannot fit in memory, before anything is allocated."""
 
-import functools
-import os
-
 import torch
 from torch import Tensor
 
@@ -11,13 +8,7 @@ from newton_losses._core.torch_private import is_concrete
 from ._methods import METHODS, Method, choose_method
 
 _ALWAYS_FITS = 2**16  # entries of the matrices P
-
-
-@functools.cache
-def _capacity(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else torch.inf
+_WORTH_ASKING = 2**27  # bytes. Asking the system what is available takes a fraction of a millisecond
 
 
 def _bytes(method: Method, operation: str, x: Tensor, fused: bool) -> int:
@@ -34,17 +25,21 @@ def _bytes(method: Method, operation: str, x: Tensor, fused: bool) -> int:
 def check_memory(method: Method, operation: str, x: Tensor, *, fused: bool) -> None:
     if x.numel() * x.shape[1] < _ALWAYS_FITS or not is_concrete(x):
         return
-    needed, capacity = _bytes(method, operation, x, fused), _capacity(x.device)
-    if needed < capacity:
+    if (needed := _bytes(method, operation, x, fused)) < _WORTH_ASKING:
+        return
+    from ._available_memory import available_bytes  # few programs get here, so the others do not load psutil
+
+    if needed < (capacity := available_bytes(x.device)):
         return
     advice = []
     for name in METHODS:
         other = choose_method(name, None, method.distribution)
-        if not other.has_matrix and operation not in ("sort", "expectation"):
+        if not other.has_matrix and operation not in ("sort", "expectation", "rank"):
             advice.append(f"method={name!r} with soft_sort, soft_rank, soft_topk, SpearmanLoss or NDCGLoss")
         elif _bytes(other, operation, x, fused) < capacity / 2:
             advice.append(f"method={name!r}")
     raise MemoryError(
-        f"{method.name!r} on {len(x):,} × {x.shape[1]:,} items needs about {needed / 2**30:,.0f} GiB, "
-        f"but {x.device} has {capacity / 2**30:,.0f} GiB; use {' or '.join(advice) or 'fewer lists'}"
+        f"{method.name!r} on {len(x):,} × {x.shape[1]:,} items needs about {needed / 2**30:,.1f} GiB, "
+        f"but {capacity / 2**30:,.1f} GiB are available on {x.device}; "
+        f"use {' or '.join(advice) or 'fewer lists'}"
     )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from newton_losses._core.autograd import Linearised, fused
-from newton_losses._core.torch_private import is_concrete
+from newton_losses._core.torch_private import is_concrete, is_eager
 
 from .._backends import kernels
 from ._memory import check_memory
@@ -24,8 +24,9 @@ class Operation:
     """The `Method`'s operation `name`, with the weights on the ranks and further `options` that it takes."""
 
     def __init__(self, name: str, choice: Choice, weigh: RankWeights | None = None, *options: int) -> None:
-        self.name, self.temperature, self.weigh, self.options = name, choice[1], weigh, options
-        self.method = choose_method(*choice, name == "sort" or weigh is own_rank)
+        self.temperature, self.weigh, self.options = choice[1], weigh, options
+        self.method = choose_method(*choice, "rank" if weigh is own_rank else name)
+        self.name = "rank" if weigh is own_rank and self.method.has_own_ranks else name
 
     def factor(self, temperature: Tensor, like: Tensor) -> Tensor:
         """The factor on the scores that has the effect of this temperature; NaN if that is negative."""
@@ -61,11 +62,18 @@ class Operation:
 
     def _run(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if (lists := pack_finite(x, mask)) is None:
-            return self._by_slots(x, mask)
+            return self._unpacked(x, mask)
         if mask is None:
             return self._sweep(lists, *self.weights(lists))
         if (found := self.linearise(lists, *self.weights(lists))) is None:
             return self._by_slots(x, mask)
+        return fused(x, found, lambda x: self._by_slots(x, mask))
+
+    def _unpacked(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if self.name != "rank" or not is_eager(x) or (x.is_cpu and is_concrete(x)):
+            return self._by_slots(x, mask)
+        with torch.no_grad():
+            found = self.method.linearised_ranks(x, mask)  # type: ignore[attr-defined]
         return fused(x, found, lambda x: self._by_slots(x, mask))
 
     def _by_slots(self, x: Tensor, mask: Tensor | None) -> Tensor:

@@ -77,6 +77,8 @@ class Slots:
     def expectation(self, values: Tensor, weights: Tensor) -> Tensor:
         return self.lists.to_items(torch.where(self.soft, values, weights) * self.nan_factor)
 
+    rank = expectation
+
     def log_top(self, logs: Tensor, weights: Tensor) -> Tensor:
         return self.expectation(logs, weights.log().clamp(min=LOG_ZERO))
 

@@ -34,6 +34,17 @@ class Discount:
         return discounts if self.k is None else discounts * (places <= self.k)
 
 
+@dataclass(frozen=True)
+class Reciprocal:
+    """1/place on the best `k` places, or on all."""
+
+    k: int | None
+
+    def __call__(self, ranks: Tensor, length: Tensor | int) -> Tensor:
+        places = (length + 1 - ranks).clamp(min=1)
+        return 1 / places if self.k is None else (places <= self.k) / places
+
+
 def tabulate(weigh: RankWeights, n: int, dtype: torch.dtype, length: Tensor | int) -> Tensor:
     """A row of n weights for each length (B, 1), or one row where the length makes no difference."""
     return weigh(torch.arange(1, n + 1, dtype=dtype, device="cpu"), length).to(dtype).view(-1, n)

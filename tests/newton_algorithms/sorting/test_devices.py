@@ -10,8 +10,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from newton_algorithms import (
+    AveragePrecisionLoss,
     NDCGLoss,
     RankingLoss,
+    RecallLoss,
+    ReciprocalRankLoss,
     RobustRankingLoss,
     SpearmanLoss,
     TopKLoss,
@@ -25,6 +28,11 @@ LOSSES = [
     *map(RankingLoss, (name for name, method in METHODS.items() if method.has_matrix)),
     RankingLoss(distribution="gaussian"),
     RankingLoss(distribution="logistic_phi"),
+    RecallLoss(2),
+    ReciprocalRankLoss(),
+    AveragePrecisionLoss(),
+    SpearmanLoss("projection"),
+    TopKLoss(2, "bitonic"),
     TopKLoss(2),
     TopKLoss(2, "soft_sort"),
     NDCGLoss(k=2),
@@ -106,12 +114,46 @@ def test_per_list_gradients_by_vmap(loss):
     )
 
 
-@pytest.mark.parametrize("index", [0, 1, 2, -6, -4, -2, -1])
+@pytest.mark.parametrize("index", [1, 2, 3, -8, -7, -6, -4, -2, -1])
 def test_losses_compile_without_a_graph_break(index):
     torch.compiler.reset()
     loss, inputs = LOSSES[index], arguments(3)
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     assert_close(value_and_gradient(compiled, *inputs), value_and_gradient(loss, *inputs))
+
+
+@pytest.mark.parametrize("n", [5, 10_000])
+def test_default_ranks_take_sixty_operations_and_never_read_a_number(n):
+    x = torch.randn(3, n, device="meta", requires_grad=True)  # which has no numbers to read
+    cotangent = torch.randn_like(x)
+    with Counter() as counter:
+        torch.autograd.grad(soft_rank(x), x, cotangent)
+    assert counter.operations <= 60
+
+
+class NoFloat64(TorchDispatchMode):
+    """As on Apple's MPS."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        assert getattr(result, "dtype", None) != torch.float64, function
+        return result
+
+
+@every_loss
+@pytest.mark.parametrize("indices", [False, True])
+def test_losses_need_no_float64(loss, indices):
+    x, labels, mask = arguments(7)
+    inputs = x.detach().float().requires_grad_(), labels[:, 0] if indices else labels, mask
+    with NoFloat64():
+        found = value_and_gradient(loss, *inputs)
+    assert_close(found, value_and_gradient(loss, *inputs), rtol=1e-3, atol=1e-4)
+
+
+def test_spearman_tells_large_integer_labels_apart_without_float64():
+    x, labels = torch.randn(2, 5), torch.rand(2, 5).argsort()
+    with NoFloat64():
+        assert_close(SpearmanLoss()(x, labels + 2**40), SpearmanLoss()(x, labels))
 
 
 @pytest.mark.parametrize("method", ["odd_even", "bitonic"])

@@ -55,7 +55,10 @@ def test_a_subclass_that_changes_the_formula_is_obeyed(base, curvature):
 @pytest.mark.parametrize("base", FUSED)
 def test_a_subclass_that_keeps_the_formula_keeps_its_kernel(base):
     inputs = arguments()
-    assert_close(type("Renamed", (base,), {})().derivatives(*inputs)[:2], base().derivatives(*inputs)[:2])
+    assert_close(
+        type("Renamed", (base,), {})("soft_sort").derivatives(*inputs)[:2],
+        base("soft_sort").derivatives(*inputs)[:2],
+    )
 
 
 def test_new_losses_run_on_the_methods_kernels(monkeypatch):

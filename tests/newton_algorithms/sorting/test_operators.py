@@ -235,7 +235,7 @@ def test_default_projection_gives_useful_ranks_at_any_length(n):
 @pytest.mark.parametrize("operator", [soft_permutation, soft_rank])
 def test_an_impossible_size_is_refused_and_names_projection(operator):
     with pytest.raises(MemoryError, match="method='projection'"):
-        operator(torch.zeros(10**6))
+        operator(torch.zeros(10**6), "odd_even")
 
 
 @pytest.mark.parametrize(

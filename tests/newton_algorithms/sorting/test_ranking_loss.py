@@ -43,7 +43,12 @@ def test_kernels_equal_the_definition(method, distribution, spread):
     shifted = torch.func.grad(lambda shift: loss(x + shift, labels, mask) @ weights)
     hessian = torch.func.jacrev(shifted)(torch.zeros_like(x[0]))
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-5)):
-        fused = loss.derivatives(x.to(dtype), labels, mask)
+        if (fused := loss.derivatives(x.to(dtype), labels, mask)) is None:  # its kernel has no Hessian
+            assert method == "laplace"
+            leaf = x.to(dtype).detach().requires_grad_()
+            assert_near(loss(leaf, labels, mask), values, tolerance)
+            assert_near(torch.autograd.grad(loss(leaf, labels, mask).sum(), leaf)[0], gradients, tolerance)
+            continue
         assert_near(fused[0], values, tolerance)
         assert_near(fused[1], gradients, tolerance)
         # Far in a thin tail, either Hessian is a small difference of large terms.

@@ -1,21 +1,24 @@
 """What the losses on lists have in common: their options, their checks, and their shapes."""
 
 import copy
-import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
 from newton_losses._core.autograd import fused
 from newton_losses._core.torch_private import is_concrete
 
-from .._methods import Temperature, choose_method
+from .._methods import METHODS, Laplace, Temperature, choose_method, resolve_names
 from .._operation import Operation
-from .._padding import Lists, check_mask
 from .._rank_weights import RankWeights
+from .._spread import standardising_factor
+from ._arguments import is_readable, read_lists, read_weights
+
+IGNORE_INDEX = -100  # as in torch's cross-entropy
 
 # Each list's loss and gradient, and the function from a weight for each list to Σ wᵢHᵢ.
 Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
@@ -25,20 +28,27 @@ def fused_by(evaluate: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], 
     """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
 
     `evaluate` takes the loss, its `Lists`, the highest order of derivative wanted, and a factor for the
-    results. It returns `Derivatives`, or None to leave the call to the formula.
+    results. It returns `Derivatives`, or None to leave the call to the formula, which also serves
+    every call with weights.
     """
 
     def decorate(formula: Callable[..., Tensor]) -> Any:
-        def losses(loss: Any, x: Tensor, labels: Tensor, mask: Any, reduction: str = "none") -> Tensor:
+        def losses(
+            loss: Any, x: Tensor, labels: Tensor, mask: Any, weights: Any = None, reduction: str = "none"
+        ) -> Tensor:
             def definition(x: Tensor) -> Tensor:
-                return reduce(formula(loss, x, labels, mask), reduction)
+                return reduce(formula(loss, x, labels, mask, weights), reduction)
 
             def pull_back(cotangent: Tensor) -> Tensor:
                 return gradients * (cotangent.unsqueeze(1) if reduction == "none" else cotangent)
 
             order = int(x.requires_grad and torch.is_grad_enabled())
             scale = 1 / x.shape[0] if reduction == "mean" else 1.0
-            if not is_concrete(x) or (found := evaluate(loss, (x, labels, mask), order, scale)) is None:
+            if (
+                weights is not None
+                or not is_concrete(x)
+                or (found := evaluate(loss, (x, labels, mask), order, scale)) is None
+            ):
                 return definition(x)
             values, gradients = found[:2]
             return fused(x, (values if reduction == "none" else values.sum(), pull_back), definition)
@@ -53,18 +63,24 @@ class ListLoss(nn.Module):
     """A loss for each list along the last axis. A subclass writes its formula in `_losses`."""
 
     output_dims = 1
+    # If set, then under the default temperature `_losses` gets standardised scores, and this is Laplace's τ.
+    standardised_temperature: float | None = None
 
     def __init__(
         self,
-        method: str,
+        method: str | None = None,
         temperature: Temperature = None,
-        distribution: str = "cauchy",
+        distribution: str | None = None,
         reduction: str = "mean",
+        ignore_index: int = IGNORE_INDEX,
     ) -> None:
         super().__init__()
-        choose_method(method, temperature, distribution)
+        self.method, self.distribution = resolve_names(method, distribution)
+        choose_method(self.method, temperature, self.distribution)
         check_choice("reduction", reduction, REDUCTIONS)
-        self.method, self.distribution, self.reduction = method, distribution, reduction
+        if isinstance(ignore_index, bool) or not isinstance(ignore_index, Integral):
+            raise TypeError(f"ignore_index must be an integer; got {ignore_index!r}")
+        self.reduction, self.ignore_index = reduction, ignore_index
         if isinstance(temperature, Tensor) and not isinstance(temperature, nn.Parameter):
             self.register_buffer("temperature", temperature)
         else:
@@ -73,50 +89,75 @@ class ListLoss(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.method!r}, temperature={self.temperature}, distribution={self.distribution!r}"
 
+    @property
+    def _standardises(self) -> bool:
+        return self.temperature is None and self.standardised_temperature is not None
+
     def _operation(self, name: str, weigh: RankWeights | None = None, *options: int) -> Operation:
-        return Operation(name, (self.method, self.temperature, self.distribution), weigh, *options)
+        temperature = self.temperature
+        if temperature is None and issubclass(METHODS[self.method], Laplace):
+            temperature = self.standardised_temperature
+        return Operation(name, (self.method, temperature, self.distribution), weigh, *options)
 
-    def _check(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """Return the labels, shaped like the scores."""
-        check_shape("labels", labels, scores.shape)
-        return labels
-
-    def _lists(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Lists:
-        """Check the arguments, and give them one batch axis."""
-        if scores.ndim == 0:
-            raise ValueError("scores must have an axis for the list; got a scalar")
-        labels, mask = self._check(scores, labels), check_mask(mask, scores)
-        if scores.ndim == 2:
-            return scores, labels, mask
-        flat = (math.prod(scores.shape[:-1]), scores.shape[-1])
-        return scores.reshape(flat), labels.reshape(flat), None if mask is None else mask.reshape(flat)
-
-    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        """The losses (B,) of non-empty lists (B, n)."""
+    def _losses(
+        self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
+    ) -> Tensor:
+        """The losses (B,) of non-empty lists (B, n). `weights` is passed only if the user gave some."""
         raise NotImplementedError
 
-    def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+    def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None, *weights: Tensor) -> Tensor:
+        scores = scores * standardising_factor(scores, mask) if self._standardises else scores
         formula: Any = type(self)._losses
         if hasattr(formula, "evaluate"):  # reducing inside the fused call saves a node of the graph
-            return formula(self, scores, labels, mask, reduction=self.reduction)
-        return reduce(self._losses(scores, labels, mask), self.reduction)
+            return formula(self, scores, labels, mask, *weights, reduction=self.reduction)
+        return reduce(self._losses(scores, labels, mask, *weights), self.reduction)
 
-    def forward(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Score lists (..., n). A higher label asks for a higher score; `mask` is True for real items."""
+    def _mean_correction(self, mask: Tensor | None, dtype: torch.dtype) -> Tensor | float | None:
+        """The factor, unless it is 1, that takes the lists that are all padding out of a mean."""
+        if mask is None or self.reduction != "mean":
+            return None
+        if not is_readable(mask):
+            return len(mask) / mask.any(1).sum(dtype=dtype).clamp(min=1)
+        counted = int(mask.any(1).count_nonzero())
+        return None if counted in (0, len(mask)) else len(mask) / counted
+
+    def forward(
+        self, scores: Tensor, labels: Tensor, mask: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Tensor:
+        """Score lists (..., n).
+
+        Args:
+            scores: The list is the last axis.
+            labels: Shaped like the scores, where a higher label asks for a higher score. Or one class index
+                for each list, which gives that item the label 1 and the others 0.
+            mask: True for real items. A list with none does not count in a mean.
+            weights: A weight of at least 0 for each item, which broadcasts to the scores.
+        """
         scores, dtype = promote("scores", scores)
-        lists = self._lists(scores, labels, mask)
-        loss = self._reduced(*lists) if scores.numel() else reduce(scores.sum(-1), self.reduction)
+        lists = read_lists(scores, labels, mask, self.ignore_index)
+        item_weights = () if weights is None else (read_weights(weights, scores.shape, lists),)
+        if scores.numel():
+            loss, correction = (
+                self._reduced(*lists, *item_weights),
+                self._mean_correction(lists[2], scores.dtype),
+            )
+            loss = loss if correction is None else loss * correction
+        else:
+            loss = scores.sum(-1) if self.reduction == "none" else scores.sum()
         loss = loss.reshape(scores.shape[:-1]) if self.reduction == "none" and scores.ndim != 2 else loss
         return loss if loss.dtype == dtype else loss.to(dtype)
 
-    def derivatives(self, scores: Tensor, labels: Tensor, mask: Tensor | None = None) -> Derivatives | None:
+    def derivatives(
+        self, scores: Tensor, labels: Tensor, mask: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Derivatives | None:
         """Each list's loss and gradient, and a function from weights to the weighted sum of their Hessians.
 
         `NewtonLoss` calls this. It returns `None` where only autograd can answer. Lists with a NaN or a
-        weight of zero are left out of the sum.
+        weight of zero are left out of the sum. Under a mean, all three are scaled so that their mean over
+        all lists is the mean over those that count.
         """
         scores, evaluate = promote("scores", scores)[0], getattr(self._losses, "evaluate", None)
-        if evaluate is None or not is_concrete(scores) or not scores.numel():
+        if evaluate is None or weights is not None or not is_concrete(scores) or not scores.numel():
             return None
         loss = self
         if isinstance(self.temperature, Tensor):
@@ -124,6 +165,17 @@ class ListLoss(nn.Module):
                 return None
             loss = copy.copy(self)
             vars(loss)["temperature"] = self.temperature.item()
-        if (found := evaluate(loss, self._lists(scores, labels, mask), 2, 1.0)) is None:
+        x, labels, mask = read_lists(scores, labels, mask, self.ignore_index)
+        factor = standardising_factor(x, mask) if self._standardises else None
+        if (found := evaluate(loss, (x if factor is None else x * factor, labels, mask), 2, 1.0)) is None:
             return None
+        if factor is not None:
+            found = _scaled(found, 1.0, factor, factor.squeeze(1).square())
+        if (correction := self._mean_correction(mask, x.dtype)) is not None:
+            found = _scaled(found, correction, correction, correction)
         return found[0].view(scores.shape[:-1]), found[1].view_as(scores), found[2]
+
+
+def _scaled(found: Derivatives, *factors: Tensor | float) -> Derivatives:
+    """By one factor for each order of derivative."""
+    return found[0] * factors[0], found[1] * factors[1], lambda weights: found[2](weights * factors[2])

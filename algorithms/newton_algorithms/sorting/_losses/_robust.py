@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._methods import Temperature
 from .._padding import Lists, masked
-from ._list_loss import Derivatives, fused_by
+from ._list_loss import IGNORE_INDEX, Derivatives, fused_by
 from ._ranking import RankingLoss, cross_entropy
 
 
@@ -66,10 +66,19 @@ class RobustRankingLoss(RankingLoss):
         temperature: Temperature = 0.1,
         distribution: str = "logistic",
         reduction: str = "mean",
+        ignore_index: int = IGNORE_INDEX,
     ) -> None:
-        super().__init__(method, temperature=temperature, distribution=distribution, reduction=reduction)
+        super().__init__(
+            method,
+            temperature=temperature,
+            distribution=distribution,
+            reduction=reduction,
+            ignore_index=ignore_index,
+        )
 
     @fused_by(_evaluate)
-    def _losses(self, scores: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+    def _losses(
+        self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
+    ) -> Tensor:
         counts = masked(~scores.isinf(), mask, False).sum(1).to(scores.dtype)
-        return _level_off(super()._losses(scores, labels, mask), _knee(counts))
+        return _level_off(super()._losses(scores, labels, mask, weights), _knee(counts))

@@ -22,13 +22,15 @@ class Method:
     distribution: str
 
     has_matrix: ClassVar[bool] = True
-    # Optional: maps `expectation`'s arguments, and a loss's derivatives by its results, to Hessians (B, n, n)
-    # and the item of each row. The first derivatives are (B, n), and the second (B,) times the identity.
+    # Whether ranks are an operation `rank` of their own, and not the `expectation` of 1, …, n. Such a method
+    # also has `linearised_ranks`, for lists that have not been packed.
+    has_own_ranks: ClassVar[bool] = False
+    # Optional: maps `expectation`'s arguments, and a linear loss's slopes (B, n) by its results, to the
+    # loss's Hessians (B, n, n) and the item of each row.
     expectation_hessian: ClassVar[Any] = None
 
     @classmethod
-    def at_default_temperature(cls, name: str, distribution: str, ordinal: bool) -> Self:
-        """`ordinal` is true for ranks and sorted values, and false for results between 0 and 1."""
+    def at_default_temperature(cls, name: str, distribution: str, operation: str) -> Self:
         return cls(name, 0.1, distribution)
 
     def temperature_power(self, operation: str) -> float:

@@ -11,6 +11,8 @@ from newton_losses._core.operators import define_operator
 from ..._backends import kernels
 from ._method import Method, sorting_order
 
+_EXACT = 1e-280  # a temperature at which `sort` shrinks no gap
+
 
 def _find_blocks(excess: Tensor, count: Tensor) -> Tensor:
     """The first position of each position's block, in the rising isotonic regression of each row."""
@@ -39,9 +41,12 @@ class Projection(Method):
     has_matrix = False
 
     @classmethod
-    def at_default_temperature(cls, name: str, distribution: str, ordinal: bool) -> Self:
-        """Blends scores that lie within about 2 of each other, at any length of list."""
-        return cls(name, 2.0, distribution, per_item=ordinal)
+    def at_default_temperature(cls, name: str, distribution: str, operation: str) -> Self:
+        """Blends the ranks of scores within about 2 of each other, at any length of list.
+
+        Sorted values stay exact: all that τ can do to them is to shrink the widest gaps.
+        """
+        return cls(name, _EXACT if operation == "sort" else 2.0, distribution, per_item=operation == "rank")
 
     def temperature_power(self, operation: str) -> float:
         return -1 if operation == "sort" else 1  # there τ divides the ranks
@@ -54,22 +59,15 @@ class Projection(Method):
         return ((x * count.clamp(min=1) if self.per_item else x) / self.temperature).clamp(-limit, limit)
 
     def sort(self, x: Tensor, count: Tensor) -> Tensor:
-        ramp = self._scaled(torch.arange(x.shape[1], dtype=x.dtype, device=x.device), count)
-        values = x.gather(1, sorting_order(x, count))
-        return _project(ramp, values, count)
+        values, ramp = x.gather(1, sorting_order(x, count)), torch.arange(x.shape[1], device=x.device)
+        if self.temperature == _EXACT:
+            return values
+        return _project(self._scaled(ramp.to(x.dtype), count), values, count)
 
     def expectation(self, x: Tensor, count: Tensor, weights: Tensor) -> Tensor:
         order = sorting_order(x, count)
         return x.scatter(1, order, _project(self._scaled(x.gather(1, order), count), weights, count))
 
-    def expectation_hessian(
-        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, curvatures: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The results are piecewise linear, and their Jacobian removes each block's mean."""
-        order = sorting_order(x, count)
-        blocks = _blocks(self._scaled(x.gather(1, order), count) - weights, count)
-        together = (blocks.unsqueeze(1) == blocks.unsqueeze(2)).to(x.dtype)
-        factors = curvatures.unsqueeze(1) * self._scaled(torch.ones_like(x), count).square()
-        hessians = together.mul_((-factors / together.sum(2)).unsqueeze(2))
-        hessians.diagonal(dim1=1, dim2=2).add_(factors)
-        return hessians, order
+    def expectation_hessian(self, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        """The results are piecewise linear."""
+        return x.new_zeros(*x.shape, x.shape[1]), torch.arange(x.shape[1], device=x.device).expand_as(x)

@@ -32,7 +32,7 @@ class Softmax(Method):
         return -costs.gather(2, order.argsort(1).unsqueeze(1).expand_as(costs))
 
     def expectation_hessian(
-        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor, curvatures: Tensor
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor
     ) -> tuple[Tensor, Tensor]:
         """By gap t, log P[r, q] has the slope rate[r, t]·(P[r, t + 1:].sum() − [q > t]), so products do."""
         positions, order = torch.arange(x.shape[1], device=x.device), sorting_order(x, count)
@@ -45,7 +45,7 @@ class Softmax(Method):
         offsets = columns * (weights - (columns * weights).sum(2, keepdim=True))
         mean_rate = rate * beyond
         jacobian, drift = ((mix @ mean_rate).sub_((mix @ rate).mul_(above)) for mix in (offsets, columns))
-        across = jacobian.mT @ drift.mul_(-slopes).addcmul_(jacobian, curvatures[:, None, None] / 2)
+        across = jacobian.mT @ drift.mul_(-slopes)
         del p, columns, jacobian, drift  # each is n × n
         by_log_p = offsets.mul_(slopes).mT
         by_gap = (by_log_p @ above).sub_(beyond.mul_(by_log_p.sum(2, keepdim=True))).mul_(rate)

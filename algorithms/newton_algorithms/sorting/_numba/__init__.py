@@ -4,14 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._methods import Network, Projection, Softmax
-from . import comparators, metrics, projection, softmax_rows
+from .._methods import Laplace, Network, Projection, Softmax
+from . import comparators, laplace_loss, laplace_operators, metrics, projection, softmax_rows
+from .laplace_top import log_top
 from .launch import OPERATIONS, operate, ranking_loss
 from .lists import pack
 from .network_loss import network_loss
 from .network_operators import network_operator
 from .softmax_loss import softmax_loss
 from .softmax_operators import softmax_operator
+from .spread import standardising_factor
 
 _network = partial(operate, network_operator, comparators.plan)
 _softmax = partial(operate, softmax_operator, softmax_rows.plan)
@@ -21,11 +23,17 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     **{(Network, operation): _network for operation in OPERATIONS},
     **{(Softmax, operation): _softmax for operation in ("matrix", "sort", "expectation")},
     **{(Projection, operation): projection.operate for operation in ("sort", "expectation")},
+    **{(Laplace, name): laplace_operators.operate for name in ("matrix", "sort", "expectation", "rank")},
+    (Laplace, "log_top"): log_top,
     "blocks": projection.blocks,
     # Second copies of what is defined above the back end, each kept for its measured speed.
     "pack": pack,
+    "standardising_factor": standardising_factor,
+    "misplacement": metrics.misplacement,
     (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
     (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),
+    (Laplace, "ranking_loss"): laplace_loss.ranking_loss,
     "ndcg": partial(metrics.evaluate, metrics.ndcg),
     "spearman": partial(metrics.evaluate, metrics.spearman),
+    "top_k": metrics.top_k,
 }

@@ -36,8 +36,9 @@ def _pack(x: Array, mask: Array, packed: Array, counts: Array, items: Array) -> 
 @jit
 def _count_if_finite(x: Array, counts: Array) -> bool:
     counts[:], strays = x.shape[1], 0
-    for score in x.ravel():
-        strays += not abs(score) < math.inf
+    scores = x.ravel()
+    for j in range(len(scores)):  # by index, or the loop is not vectorised
+        strays += not abs(scores[j]) < math.inf
     return strays == 0
 
 

@@ -1,7 +1,7 @@
-"""NDCG's and Spearman's losses of the items' soft discounts or ranks, with their derivatives by those.
+"""The losses that are linear in a method's results: NDCG's, Spearman's and the top k's.
 
-Both fill in the losses, their slopes, and the second derivative, which is the same for all of a list's items.
-They return False for labels that only the definition can answer or refuse.
+Each fills in the losses and their slopes by those results. They return False or None for
+labels that only the definition can answer or refuse.
 """
 
 import math
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from newton_losses._core.launcher import inline, jit
+from newton_losses._core.launcher import as_array, inline, jit
 from newton_losses._core.simd import Array, Arrays
 from newton_losses._core.simd.elementary import LN2
 from newton_losses._core.simd.lanes import zeros
 
 from .lists import read_labels
+from .order import argsort
 
 
 def evaluate(
@@ -31,7 +32,7 @@ def evaluate(
     if mask is not None:
         grades[~real] = math.nan  # so that padding sorts last
     (batch, n), dtype = soft.shape, soft.dtype
-    results = np.zeros(batch, dtype), np.zeros((batch, n), dtype), np.zeros(batch, dtype)
+    results = np.zeros(batch, dtype), np.zeros((batch, n), dtype)
     answered = formula((soft, grades, real, grades.argsort(1)), weights.numpy(), scale, results)
     return tuple(map(torch.from_numpy, results)) if answered else None
 
@@ -46,7 +47,7 @@ def _count(mask: Array, i: int) -> int:
 
 @jit
 def ndcg(lists: Arrays, discounts: Array, scale: float, results: Arrays) -> bool:
-    (values, labels, mask, order), (losses, slopes, _) = lists, results
+    (values, labels, mask, order), (losses, slopes) = lists, results
     n, gains = labels.shape[1], zeros(labels.shape[1], 0.0)
     for i in range(len(labels)):
         count = _count(mask, i)
@@ -71,23 +72,73 @@ def ndcg(lists: Arrays, discounts: Array, scale: float, results: Arrays) -> bool
 
 @jit
 def spearman(lists: Arrays, _: Array, scale: float, results: Arrays) -> bool:
-    (values, labels, mask, order), (losses, slopes, curvatures) = lists, results
-    errors = zeros(labels.shape[1], 0.0)
+    (values, labels, mask, order), (losses, slopes) = lists, results
+    truths = zeros(labels.shape[1], 0.0)  # the labels' ranks, less their mean
     for i in range(len(labels)):
         count = _count(mask, i)
         if count and math.isnan(labels[i, order[i, count - 1]]):
             return False
-        stop, truth, variation, squares = 0, 0.0, 0.0, 0.0
+        stop, truth, variation, covariation = 0, 0.0, 0.0, 0.0
         for q in range(count):
             if q == stop:  # the next run of tied labels
                 while stop < count and labels[i, order[i, stop]] == labels[i, order[i, q]]:
                     stop += 1
-                truth = (q + 1 + stop) / 2
-            errors[q] = values[i, order[i, q]] - truth
-            variation += (truth - (count + 1) / 2) ** 2
-            squares += errors[q] ** 2
-        factor = scale / variation if variation else 0.0
-        losses[i], curvatures[i] = squares * factor / 2, factor
-        for q in range(count):
-            slopes[i, order[i, q]] = errors[q] * factor
+                truth = (q + stop - count) / 2
+            truths[q] = truth
+            variation += truth**2
+            covariation += truth * (values[i, order[i, q]] - (count + 1) / 2)
+        if variation:
+            factor = -scale / math.sqrt(variation * (float(count) ** 3 - count) / 12)
+            losses[i] = scale + covariation * factor
+            for q in range(count):
+                slopes[i, order[i, q]] = truths[q] * factor
     return True
+
+
+@jit
+def _top_k(logs: Array, true: Array, places: Array, scale: float, losses: Array, slopes: Array) -> None:
+    """`places` are those of the true classes in the flattened batch."""
+    last, slope = -1, 0.0
+    for place in places:
+        i, j = divmod(place, logs.shape[1])
+        if i != last:
+            last, slope = i, -scale / _count(true, i)
+        losses[i] += slope * min(logs[i, j], 0)
+        slopes[i, j] = slope if logs[i, j] <= 0 else 0
+
+
+def top_k(logs: Tensor, labels: Tensor, mask: Tensor | None, _: Tensor, scale: float) -> tuple | None:
+    if labels.is_floating_point() and labels.isnan().any():
+        return None
+    true, values = as_array(labels if labels.dtype == torch.bool else labels > 0), logs.numpy()
+    results = np.zeros(len(values), values.dtype), np.zeros(values.shape, values.dtype)
+    true = true if mask is None else true & as_array(mask)
+    _top_k(values, true, np.flatnonzero(true), scale, *results)
+    return tuple(map(torch.from_numpy, results))
+
+
+@jit
+def _gather(x: Array, order: Array, out: Array) -> None:
+    for i in range(len(x)):
+        for q in range(x.shape[1]):
+            out[i, q] = x[i, order[i, q]]
+
+
+@jit
+def _surpluses(merits: Array, by_merit: Array, by_score: Array, out: Array) -> None:
+    for i in range(len(merits)):
+        for q in range(merits.shape[1]):
+            item = by_merit[i, by_score[i, q]]
+            if merits[i, item] < math.inf:
+                out[i, item] = merits[i, by_merit[i, q]] - merits[i, item]
+
+
+def misplacement(x: Tensor, merits: Tensor, mask: Tensor | None) -> Tensor:
+    scores, worth = as_array(x), as_array(merits)
+    counted = np.isfinite(scores) if mask is None else np.isfinite(scores) & as_array(mask)
+    if not counted.all():
+        scores, worth = np.where(counted, scores, math.inf), np.where(counted, worth, math.inf)
+    by_merit, arranged, slopes = argsort(worth, stable=True), np.empty_like(scores), np.zeros_like(scores)
+    _gather(scores, by_merit, arranged)
+    _surpluses(worth, by_merit, argsort(arranged, stable=True), slopes)
+    return torch.from_numpy(slopes)

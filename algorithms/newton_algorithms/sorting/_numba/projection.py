@@ -10,8 +10,7 @@ from newton_losses._core.simd import Array, Arrays
 from newton_losses._core.simd.lanes import zeros
 
 from .._methods import Projection
-
-_SPARE_BITS = 29  # of the mantissa, in a float32 that was converted to float64
+from .order import argsort, fill_padding
 
 # Whether to sort rather than weigh, 1/τ, and whether that is multiplied by each list's length.
 Options = tuple[bool, float, bool]
@@ -75,23 +74,9 @@ def _backward(worker: int, workers: int, inputs: Arrays, options: Options, outpu
             block += 1
 
 
-def _argsort(rows: Array) -> Array:
-    """The order of each row's finite numbers. The places after them hold no valid index."""
-    if rows.dtype != np.float32 or rows.size < 256 or rows.shape[1] > 2**_SPARE_BITS:
-        return rows.argsort(1).view(np.uint64)
-    keys = rows.astype(np.float64)  # sorting is faster than argsort, so the index rides in the spare bits
-    bits = keys.view(np.uint64)
-    bits |= np.arange(rows.shape[1], dtype=np.uint64)
-    keys.sort(1)
-    bits &= 2**_SPARE_BITS - 1
-    return bits
-
-
 def operate(method: Projection, operation: str, x: Tensor, count: Tensor, *weights: Tensor) -> Linearised:
     scores, counts, (batch, n) = as_array(x), as_array(count).ravel(), x.shape
-    is_full = counts[counts.argmin()] == n
-    order = _argsort(scores if is_full else np.where(np.arange(n) < counts[:, None], scores, np.inf))
-    inputs = order, counts, as_array(weights[0]) if weights else scores
+    inputs = argsort(fill_padding(scores, counts)), counts, as_array(weights[0]) if weights else scores
     options = operation == "sort", 1 / method.temperature, method.per_item
     starts = np.empty((batch, n + 1), np.intp)
 

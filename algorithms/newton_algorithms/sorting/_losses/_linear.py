@@ -1,4 +1,4 @@
-"""The fused route for a loss of each item's expected weight: a method's kernel, then the formula's."""
+"""The fused route for a loss that is linear in a method's results: a method's kernel, then the formula's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,43 +11,53 @@ from .._operation import Operation, pack_finite
 from .._padding import Lists, Packed
 from .._rank_weights import RankWeights, tabulate_full
 from ._list_loss import Derivatives
+from ._metric import MetricLoss
+from ._misplacement import misplacement
 
 _ENTRIES_AT_ONCE = 2**16  # of the lists' Hessians, so that the work stays in the cache
 
 
-def expectation_kernel(formula: str, weights_of: Callable[[Any], RankWeights]) -> Callable[..., Any]:
-    """What `fused_by` takes, given the name of the formula's kernel and the loss's weights on the ranks."""
+def linear_kernel(
+    describe: Callable[[Any], tuple[str | None, RankWeights]], name: str = "expectation"
+) -> Callable[..., Any]:
+    """What `fused_by` takes, for a loss that is linear in the results of the operation `name`.
+
+    `describe` gives a loss's formula's kernel by name, or None, and its weights on the ranks.
+    """
 
     def evaluate(loss: Any, arguments: Lists, order: int, scale: float) -> Derivatives | None:
-        x, labels, mask = arguments
-        kernel = kernels("sorting", x.device.type).get(formula)
-        operation = loss._operation("expectation", weights_of(loss))
+        (x, labels, mask), (formula, weigh) = arguments, describe(loss)
+        kernel, operation = kernels("sorting", x.device.type).get(formula), loss._operation(name, weigh)
         if kernel is None or isinstance(operation.temperature, Tensor) or labels.requires_grad:
             return None
-        if order == 2 and operation.method.expectation_hessian is None:
+        if order == 2 and (name != "expectation" or operation.method.expectation_hessian is None):
             return None
         lists = pack_finite(x.clone() if order == 2 else x, mask)  # the Hessian is asked for later
         if lists is None or (linearised := operation.linearise(lists, *operation.weights(lists))) is None:
             return None
-        (values, pull_back), weights = linearised, tabulate_full(operation.weigh, x.shape[1], x.dtype)
+        (values, pull_back), weights = linearised, tabulate_full(weigh, x.shape[1], x.dtype)
         if (found := kernel(values, labels, mask, weights, scale)) is None:
             return None
-        losses, slopes, curvatures = found
+        losses, slopes = found
+        gradients = pull_back(slopes) if order else slopes
+        if isinstance(loss, MetricLoss) and loss._standardises:  # the slopes are in proportion to the gains
+            distances, pushes = misplacement(x.detach(), -slopes, mask)
+            losses, gradients = losses.add_(distances, alpha=scale), gradients.add_(pushes, alpha=scale)
 
         def hessian_sum(by: Tensor) -> Tensor:
-            weighted = lists.to_slots(slopes).double() * by.unsqueeze(1), curvatures.double() * by
-            return _sum_hessians(operation, lists, by.nonzero().squeeze(1), *weighted).to(by.dtype)
+            weighted = lists.to_slots(slopes).double() * by.unsqueeze(1)
+            return _sum_hessians(operation, lists, by.nonzero().squeeze(1), weighted).to(by.dtype)
 
-        return losses, pull_back(slopes) if order else slopes, hessian_sum
+        return losses, gradients, hessian_sum
 
     return evaluate
 
 
-def _sum_hessians(operation: Operation, lists: Packed, chosen: Tensor, *derivatives: Tensor) -> Tensor:
+def _sum_hessians(operation: Operation, lists: Packed, chosen: Tensor, slopes: Tensor) -> Tensor:
     """A few of the `chosen` lists at a time, so that it needs only a few n×n matrices in all."""
     x, n = lists.x.detach().double(), lists.x.shape[1]
     items = lists.to_slots(torch.arange(n, device=x.device).expand_as(x))
-    arguments = x, lists.count, operation.weights(lists)[0].double().expand_as(x), *derivatives
+    arguments = x, lists.count, operation.weights(lists)[0].double().expand_as(x), slopes
     total = x.new_zeros(n * n)
     for rows in chosen.split(max(1, _ENTRIES_AT_ONCE // n**2)):
         hessians, order = operation.method.expectation_hessian(*(a.index_select(0, rows) for a in arguments))
