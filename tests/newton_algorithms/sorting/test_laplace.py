@@ -132,6 +132,20 @@ def test_ties_are_alike_and_a_nan_stays_in_its_list(route):
     assert_close(route(soft_rank, x), expected, equal_nan=True)
 
 
+def test_threads_share_a_batch_with_any_number_of_true_classes():
+    x, flags, before = (
+        randn(64, 700, requires_grad=True),
+        torch.rand(64, 700) < 0.002,
+        torch.get_num_threads(),
+    )
+    try:
+        torch.set_num_threads(2)
+        found = torch.autograd.grad(TopKLoss(3)(x, flags), x)[0]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(found, torch.func.grad(TopKLoss(3))(x, flags))
+
+
 def test_naming_a_distribution_still_means_a_network():
     x, classes = randn(3, 6), torch.tensor([0, 1, 2])
     assert_close(soft_rank(x, distribution="cauchy"), soft_rank(x, "odd_even"))

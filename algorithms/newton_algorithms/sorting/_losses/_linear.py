@@ -1,4 +1,4 @@
-"""The fused route for a loss that is linear in a method's results: a method's kernel, then the formula's."""
+"""The fused route for a loss linear in the items' expectations: a method's kernel, then the formula's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,26 +11,23 @@ from .._operation import Operation, pack_finite
 from .._padding import Lists, Packed
 from .._rank_weights import RankWeights, tabulate_full
 from ._list_loss import Derivatives
-from ._metric import MetricLoss
 from ._misplacement import misplacement
 
 _ENTRIES_AT_ONCE = 2**16  # of the lists' Hessians, so that the work stays in the cache
 
 
-def linear_kernel(
-    describe: Callable[[Any], tuple[str | None, RankWeights]], name: str = "expectation"
-) -> Callable[..., Any]:
-    """What `fused_by` takes, for a loss that is linear in the results of the operation `name`.
-
-    `describe` gives a loss's formula's kernel by name, or None, and its weights on the ranks.
-    """
+def linear_kernel(describe: Callable[[Any], tuple[str | None, RankWeights]]) -> Callable[..., Any]:
+    """What `fused_by` takes. `describe` gives a loss's kernel by name, or None, and its rank weights."""
 
     def evaluate(loss: Any, arguments: Lists, order: int, scale: float) -> Derivatives | None:
         (x, labels, mask), (formula, weigh) = arguments, describe(loss)
-        kernel, operation = kernels("sorting", x.device.type).get(formula), loss._operation(name, weigh)
+        kernel, operation = (
+            kernels("sorting", x.device.type).get(formula),
+            loss._operation("expectation", weigh),
+        )
         if kernel is None or isinstance(operation.temperature, Tensor) or labels.requires_grad:
             return None
-        if order == 2 and (name != "expectation" or operation.method.expectation_hessian is None):
+        if order == 2 and operation.method.expectation_hessian is None:
             return None
         lists = pack_finite(x.clone() if order == 2 else x, mask)  # the Hessian is asked for later
         if lists is None or (linearised := operation.linearise(lists, *operation.weights(lists))) is None:
@@ -40,7 +37,7 @@ def linear_kernel(
             return None
         losses, slopes = found
         gradients = pull_back(slopes) if order else slopes
-        if isinstance(loss, MetricLoss) and loss._standardises:  # the slopes are in proportion to the gains
+        if loss._standardises:  # the slopes are in proportion to the gains
             distances, pushes = misplacement(x.detach(), -slopes, mask)
             losses, gradients = losses.add_(distances, alpha=scale), gradients.add_(pushes, alpha=scale)
 

@@ -1,15 +1,31 @@
 """A relaxation of top-k accuracy, as a loss."""
 
+import torch
 from torch import Tensor
 
 from newton_losses._core.arguments import check_count
 
+from ..._backends import kernels
 from .._methods import Temperature, require_matrix, resolve_names
 from .._methods._distributions import LOG_ZERO
+from .._operation import pack_finite
+from .._padding import Lists, masked
 from .._rank_weights import AmongTop
-from ._linear import linear_kernel
 from ._list_loss import IGNORE_INDEX, ListLoss, fused_by
 from ._metric import mean_over, relevance
+
+
+def _evaluate(loss: "TopKLoss", arguments: Lists, order: int, scale: float) -> tuple | None:
+    """A back end's losses and gradients. It has no Hessian."""
+    (x, labels, mask), method = arguments, loss._operation("log_top").method
+    kernel = kernels("sorting", x.device.type).get((type(method), "top_k_loss"))
+    if kernel is None or order == 2 or isinstance(loss.temperature, Tensor):
+        return None
+    if (lists := pack_finite(x, mask)) is None or (labels.is_floating_point() and labels.isnan().any()):
+        return None
+    true = masked(labels if labels.dtype == torch.bool else labels > 0, mask, False)
+    losses, gradients = kernel(method, lists, lists.to_slots(true), loss.k, scale)
+    return losses, lists.to_items(gradients), None
 
 
 class TopKLoss(ListLoss):
@@ -31,7 +47,6 @@ class TopKLoss(ListLoss):
     Examples:
         Class 2 ties for second place, so it is half inside the top two:
 
-        >>> import torch
         >>> TopKLoss(2, temperature=0.1)(torch.tensor([9.0, 1.0, 1.0, -5.0]), torch.tensor(2))
         tensor(0.6931)
     """
@@ -54,7 +69,7 @@ class TopKLoss(ListLoss):
         # A wider top leaves more true classes safely inside it, where a sharp loss stops teaching.
         self.standardised_temperature = 0.4 * min(k, 10) ** 0.25
 
-    @fused_by(linear_kernel(lambda loss: ("top_k", AmongTop(loss.k)), "log_top"))
+    @fused_by(_evaluate)
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._methods import Laplace, Network, Projection, Softmax
 from . import comparators, laplace_loss, laplace_operators, metrics, projection, softmax_rows
-from .laplace_top import log_top
+from .laplace_top import log_top, top_k_loss
 from .launch import OPERATIONS, operate, ranking_loss
 from .lists import pack
 from .network_loss import network_loss
@@ -33,7 +33,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
     (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),
     (Laplace, "ranking_loss"): laplace_loss.ranking_loss,
+    (Laplace, "top_k_loss"): top_k_loss,
     "ndcg": partial(metrics.evaluate, metrics.ndcg),
     "spearman": partial(metrics.evaluate, metrics.spearman),
-    "top_k": metrics.top_k,
 }

@@ -14,12 +14,12 @@ from .._methods._laplace import WIDE_GAP
 from .._methods._softmax import LARGEST_GAP
 from .._padding import Lists
 from .laplace_scans import (
-    decay,
     decayed_sums,
     gap_of_threshold,
     locate,
     margin,
     measure_gaps,
+    move_threshold,
     scratch,
     steepness_option,
 )
@@ -74,19 +74,6 @@ def _row_loss(log_p: Array, groups: Array, count: int, right: int, masses: Array
     return -(log_right + log_rest + complements)
 
 
-@helper
-def _move_threshold(margins: Array, count: int, push: float, shares: Array, gradient: Array) -> None:
-    """Hand the derivative by a threshold on to the items, by softmax(−|u − b|)."""
-    nearest = math.inf
-    for q in range(count):
-        nearest = min(nearest, abs(margins[q]))
-    for q in range(count):
-        shares[q] = abs(margins[q]) - nearest
-    push /= decay(shares, count, shares)
-    for q in range(count):
-        gradient[q] += shares[q] * push
-
-
 @Kernel
 def _laplace_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
     x, n, (losses, gradients) = lists[0], lists[0].shape[1], outputs
@@ -107,15 +94,15 @@ def _laplace_loss(worker: int, workers: int, lists: Arrays, options: tuple, outp
             sizes[groups[q]] += 1
         steepness = measure_gaps(values, count, options[0], gaps, decays)
         decayed_sums(decays, count, ones, ones, lower, upper)
-        gap, right, loss, push_below, anchor, offset = 0, 0, 0.0, 0.0, 0.0, 0.0
+        gap, right, loss, push_below, threshold = 0, 0, 0.0, 0.0, (0.0, 0.0, 0.0, 0.0)
         for r in range(count):
-            width, right, push_above = WIDE_GAP, r if sizes[r] else right, 0.0
+            width, right, push_above, before = WIDE_GAP, r if sizes[r] else right, 0.0, threshold
             if r < count - 1:
-                gap, before = gap_of_threshold(r + 1, gap, count, lower, upper), (anchor, offset)
-                anchor, offset = locate(r + 1, gap, count, values, decays, (lower, upper))
-                width = margin(anchor, *before, steepness) + offset if r else width
+                gap = gap_of_threshold(r + 1, gap, count, lower, upper)
+                threshold = locate(r + 1, gap, count, steepness, (values, decays, lower, upper))
+                width = margin(threshold[0], before) + threshold[1] if r else width
             for q in range(count):
-                above[q] = margin(values[q], anchor, offset, steepness) if r < count - 1 else -LARGEST_GAP
+                above[q] = margin(values[q], threshold) if r < count - 1 else -LARGEST_GAP
             band, leak = -math.expm1(-width), math.exp(-width)
             for q in range(count):
                 log_p[q] = _log_entry(below[q], above[q], math.log(band / 2))
@@ -130,7 +117,7 @@ def _laplace_loss(worker: int, workers: int, lists: Arrays, options: tuple, outp
                     push_above + by_log_p[q] * at_above,
                 )
             if r:
-                _move_threshold(below, count, push_below, work, gradient)
+                move_threshold(values, count, before, push_below, work, gradient)
             below, above, push_below = above, below, push_above
         scale = options[1] / count**2
         losses[i] = loss * scale

@@ -17,6 +17,9 @@ from .._methods._laplace import WIDE_GAP, Laplace
 from .._methods._softmax import LARGEST_GAP
 from .._spread import DEFAULT_STEEPNESS, LEAST_STEEPNESS, LOG_QUARTILE_STEEPNESS
 
+# A score, the offset from it in temperatures, 1/τ, and the distance to the nearest item.
+Threshold = tuple[float, float, float, float]
+
 
 def steepness_option(method: Laplace) -> float:
     """What `measure_gaps` takes."""
@@ -84,24 +87,33 @@ def larger_root(excess: int, product: float) -> float:
     return abs(excess) + math.sqrt(excess * excess + product)
 
 
-@helper
-def locate(
-    rank: int, gap: int, count: int, values: Array, decays: Array, masses: Arrays
-) -> tuple[float, float]:
-    """The threshold in this gap, as a score and an offset from it in temperatures."""
-    lower, upper, under, over = (
-        masses[0][gap],
-        masses[1][gap],
-        values[max(gap - 1, 0)],
-        values[min(gap, count - 1)],
-    )
-    if rank == gap:
-        return under / 2 + over / 2, math.log(lower / upper) / 2
-    root = larger_root(rank - gap, lower * upper * decays[gap])
-    return (over, math.log(root / upper)) if rank > gap else (under, math.log(lower / root))
+@inline
+def margin(score: float, threshold: Threshold) -> float:
+    """u − b."""
+    return min(max((score - threshold[0]) * threshold[2] - threshold[1], -LARGEST_GAP), LARGEST_GAP)
 
 
 @inline
-def margin(score: float, anchor: float, offset: float, steepness: float) -> float:
-    """u − b, for a threshold as `locate` gives it."""
-    return min(max((score - anchor) * steepness - offset, -LARGEST_GAP), LARGEST_GAP)
+def locate(rank: int, gap: int, count: int, steepness: float, lists: Arrays) -> Threshold:
+    """The threshold in this gap, given the sorted scores, their decays, and the masses below and above."""
+    under, over = lists[0][max(gap - 1, 0)], lists[0][min(gap, count - 1)]
+    lower, upper = lists[2][gap], lists[3][gap]
+    root = larger_root(rank - gap, lower * upper * lists[1][gap])
+    if rank == gap:
+        anchor, offset = under / 2 + over / 2, math.log(lower / upper) / 2
+    else:
+        anchor, offset = (over, math.log(root / upper)) if rank > gap else (under, math.log(lower / root))
+    found = anchor, offset, steepness, 0.0
+    return anchor, offset, steepness, min(abs(margin(under, found)), abs(margin(over, found)))
+
+
+@inline
+def move_threshold(
+    scores: Array, count: int, threshold: Threshold, push: float, shares: Array, gradient: Array
+) -> None:
+    """Hand the derivative by a threshold on to the items, by softmax(−|u − b|)."""
+    for j in range(count):
+        shares[j] = max(abs(margin(scores[j], threshold)) - threshold[3], 0.0)
+    push /= decay(shares, count, shares)
+    for j in range(count):
+        gradient[j] += shares[j] * push

@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 from newton_losses._core.autograd import Linearised
-from newton_losses._core.launcher import Kernel, as_array, count_workers, tasks_of
+from newton_losses._core.launcher import Kernel, as_array, count_workers, helper, inline, tasks_of
 from newton_losses._core.simd import Array, Arrays
 from newton_losses._core.simd.elementary import LN2
 
 from .._methods import Laplace
 from .._methods._distributions import LOG_ZERO
+from .._padding import Packed
 from .laplace_scans import (
+    Threshold,
     decay,
     decayed_sums,
     gap_of_threshold,
     locate,
     margin,
     measure_gaps,
+    move_threshold,
     scratch,
     steepness_option,
 )
@@ -30,63 +33,84 @@ from .order import fill_padding
 
 _QUICKER_TO_SORT = 512  # than to select, for lists up to this length
 
+Options = tuple[float, int, float]  # as `steepness_option`, how many items are in order, and a loss's scale
+
+
+@helper
+def _workspace(room: int, n: int) -> Arrays:
+    ones = scratch(room)
+    ones[:] = 1
+    return scratch(room), scratch(room), scratch(room), ones, scratch(room), scratch(room), scratch(n)
+
+
+@inline
+def _find_threshold(selected: Array, count: int, k: int, options: Options, work: Arrays) -> Threshold:
+    (values, gaps, decays, ones, lower, upper, rest), best, n = work, min(options[1], count), len(selected)
+    for q in range(best):
+        values[q] = selected[n - best + q]
+    steepness, lowest = measure_gaps(values, best, options[0], gaps, decays), values[0]
+    decayed_sums(decays, best, ones, ones, lower, upper)
+    for j in range(n - best):
+        rest[j] = (lowest - selected[j]) * steepness
+    mass = decay(rest, n - best, rest)
+    for q in range(1, best + 1):
+        lower[q], mass = lower[q] + mass, mass * decays[q]
+    gap = gap_of_threshold(best - k, int(best < count), best, lower, upper)
+    return locate(best - k, gap, best, steepness, (values, decays, lower, upper))
+
+
+@inline
+def _log_membership(score: float, threshold: Threshold) -> tuple[float, float]:
+    """And its derivative by the score, with the threshold held."""
+    above = margin(score, threshold)
+    if above <= 0:
+        return above - LN2, threshold[2]
+    tail = math.exp(-above) / 2
+    return math.log1p(-tail), threshold[2] * tail / (1 - tail)
+
 
 @Kernel
-def _forward(worker: int, workers: int, inputs: Arrays, options: tuple, outputs: Arrays) -> None:
-    """`saved` gets each threshold's anchor, offset and 1/τ, and its distance to the nearest item."""
-    (x, counts, members, selected), (out, saved), n, room = inputs, outputs, inputs[0].shape[1], options[1]
-    values, gaps, decays, ones = scratch(room), scratch(room), scratch(room), scratch(room)
-    lower, upper, rest = scratch(room), scratch(room), scratch(n)
-    ones[:], like = 1, out.dtype.type  # float32's functions are the quicker
+def _log_top(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
+    """Given a cotangent, it writes the gradient."""
+    (x, counts, members, selected, cotangent), (out,) = inputs, outputs
+    work = _workspace(options[1], x.shape[1])
     for i in tasks_of(worker, workers, len(x)):
-        count, k, scores, logs = counts[i], members[i], x[i], out[i]
+        count, k, push = counts[i], members[i], 0.0
         if k == 0 or k >= count:
-            logs[:count] = LOG_ZERO if k == 0 else 0
+            out[i, :count] = LOG_ZERO if k == 0 and not len(cotangent) else 0
             continue
-        best = min(room, count)
-        for q in range(best):
-            values[q] = selected[i, n - best + q]
-        steepness, lowest = measure_gaps(values, best, options[0], gaps, decays), values[0]
-        decayed_sums(decays, best, ones, ones, lower, upper)
-        for j in range(n - best):
-            rest[j] = (lowest - selected[i, j]) * steepness
-        mass = decay(rest, n - best, rest)
-        for q in range(1, best + 1):
-            lower[q], mass = lower[q] + mass, mass * decays[q]
-        gap = gap_of_threshold(best - k, int(best < count), best, lower, upper)
-        under, over = values[max(gap - 1, 0)], values[min(gap, best - 1)]
-        anchor, offset = locate(best - k, gap, best, values, decays, (lower, upper))
-        nearest = min(
-            abs(margin(under, anchor, offset, steepness)), abs(margin(over, anchor, offset, steepness))
-        )
-        saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3] = anchor, offset, steepness, nearest
+        threshold = _find_threshold(selected[i], count, k, options, work)
         for j in range(count):
-            logs[j] = margin(scores[j], anchor, offset, steepness) - LN2
-        for j in range(count):
-            if logs[j] > -LN2:
-                logs[j] = math.log1p(-math.exp(like(-margin(scores[j], anchor, offset, steepness))) / like(2))
+            if not len(cotangent):
+                out[i, j] = _log_membership(x[i, j], threshold)[0]
+            elif cotangent[i, j] != 0:
+                out[i, j] = cotangent[i, j] * _log_membership(x[i, j], threshold)[1]
+                push -= out[i, j]
+        if len(cotangent):
+            move_threshold(x[i], count, threshold, push, work[-1], out[i])
 
 
 @Kernel
-def _backward(worker: int, workers: int, inputs: Arrays, options: tuple, outputs: Arrays) -> None:
-    (x, counts, members, cotangent), (out, saved) = inputs, outputs
-    shares = scratch(x.shape[1])  # of the threshold's movement
+def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
+    """`places` are those of the true classes in the flattened batch."""
+    (x, counts, members, selected, places), (losses, gradients), n = inputs, outputs, inputs[0].shape[1]
+    work, stop = _workspace(options[1], n), 0
     for i in tasks_of(worker, workers, len(x)):
-        count, scores, pushes, gradient = counts[i], x[i], cotangent[i], out[i]
-        if members[i] == 0 or members[i] >= count:
+        first, push = stop, 0.0
+        while stop < len(places) and places[stop] < (i + 1) * n:
+            first, stop = first + (places[stop] < i * n), stop + 1
+        if first == stop or members[i] >= counts[i]:
             continue
-        anchor, offset, steepness, nearest, push = saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3], 0.0
-        for j in range(count):
-            shares[j] = max(abs(margin(scores[j], anchor, offset, steepness)) - nearest, 0.0)
-        mass = decay(shares, count, shares)
-        for j in range(count):
-            if pushes[j] != 0:
-                tail = math.exp(-max(margin(scores[j], anchor, offset, steepness), 0.0))
-                gradient[j] = pushes[j] * steepness * tail / (2 - tail)
-                push += gradient[j]
-        push /= mass
-        for j in range(count):
-            gradient[j] -= shares[j] * push
+        threshold, factor = (
+            _find_threshold(selected[i], counts[i], members[i], options, work),
+            -options[2] / (stop - first),
+        )
+        for at in range(first, stop):
+            j = places[at] - i * n
+            log, slope = _log_membership(x[i, j], threshold)
+            losses[i] += factor * log
+            gradients[i, j], push = factor * slope, push - factor * slope
+        move_threshold(x[i], counts[i], threshold, push, work[-1], gradients[i])
 
 
 def _best_last(rows: Array, best: int) -> Array:
@@ -98,18 +122,29 @@ def _best_last(rows: Array, best: int) -> Array:
     return rows
 
 
-def log_top(method: Laplace, operation: str, x: Tensor, count: Tensor, weights: Tensor) -> Linearised:
-    scores, counts, flags, (batch, n) = as_array(x), as_array(count).ravel(), as_array(weights), x.shape
-    members = fill_padding(flags, counts, 0).sum(1).astype(np.int64)
-    members = members.repeat(batch // len(members))
+def _prepare(
+    method: Laplace, x: Tensor, count: Tensor, members: Array, scale: float
+) -> tuple[int, Arrays, Options]:
+    scores, counts, (batch, n) = as_array(x), as_array(count).ravel(), x.shape
     room = n if method.follows_spread else min(2 * int(members.max()) + 1, n)
-    selected = _best_last(fill_padding(scores, counts, -math.inf), room)
-    options, saved = (steepness_option(method), room), np.empty((batch, 4))
-    workers = count_workers(batch, scores.size / 1000)
+    inputs = scores, counts, members, _best_last(fill_padding(scores, counts, -math.inf), room)
+    return count_workers(batch, scores.size / 1000), inputs, (steepness_option(method), room, scale)
 
-    def run(kernel: Kernel, source: Array) -> Tensor:
-        out = np.zeros(scores.shape, scores.dtype)
-        kernel(workers, (scores, counts, members, source), options, (out, saved))
+
+def log_top(method: Laplace, operation: str, x: Tensor, count: Tensor, weights: Tensor) -> Linearised:
+    members = fill_padding(as_array(weights), as_array(count).ravel(), 0).sum(1).astype(np.int64)
+    workers, inputs, options = _prepare(method, x, count, members.repeat(len(x) // len(members)), 1.0)
+
+    def run(cotangent: Array) -> Tensor:
+        out = np.zeros_like(inputs[0])
+        _log_top(workers, (*inputs, cotangent), options, (out,))
         return torch.from_numpy(out)
 
-    return run(_forward, selected), lambda cotangent: run(_backward, as_array(cotangent))
+    return run(inputs[0][:0]), lambda cotangent: run(as_array(cotangent))
+
+
+def top_k_loss(method: Laplace, lists: Packed, true: Tensor, k: int, scale: float) -> tuple[Tensor, Tensor]:
+    workers, inputs, options = _prepare(method, lists.x, lists.count, np.full(len(true), k, np.int64), scale)
+    losses, gradients = np.zeros(len(true), inputs[0].dtype), np.zeros(true.shape, inputs[0].dtype)
+    _top_k_loss(workers, (*inputs, np.flatnonzero(as_array(true))), options, (losses, gradients))
+    return torch.from_numpy(losses), torch.from_numpy(gradients)

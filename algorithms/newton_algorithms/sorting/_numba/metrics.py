@@ -1,7 +1,6 @@
-"""The losses that are linear in a method's results: NDCG's, Spearman's and the top k's.
+"""NDCG's and Spearman's losses of the items' soft discounts or ranks, and their term for misplacement.
 
-Each fills in the losses and their slopes by those results. They return False or None for
-labels that only the definition can answer or refuse.
+Both fill in the losses and their slopes. They return False for labels that only the definition can answer.
 """
 
 import math
@@ -93,28 +92,6 @@ def spearman(lists: Arrays, _: Array, scale: float, results: Arrays) -> bool:
             for q in range(count):
                 slopes[i, order[i, q]] = truths[q] * factor
     return True
-
-
-@jit
-def _top_k(logs: Array, true: Array, places: Array, scale: float, losses: Array, slopes: Array) -> None:
-    """`places` are those of the true classes in the flattened batch."""
-    last, slope = -1, 0.0
-    for place in places:
-        i, j = divmod(place, logs.shape[1])
-        if i != last:
-            last, slope = i, -scale / _count(true, i)
-        losses[i] += slope * min(logs[i, j], 0)
-        slopes[i, j] = slope if logs[i, j] <= 0 else 0
-
-
-def top_k(logs: Tensor, labels: Tensor, mask: Tensor | None, _: Tensor, scale: float) -> tuple | None:
-    if labels.is_floating_point() and labels.isnan().any():
-        return None
-    true, values = as_array(labels if labels.dtype == torch.bool else labels > 0), logs.numpy()
-    results = np.zeros(len(values), values.dtype), np.zeros(values.shape, values.dtype)
-    true = true if mask is None else true & as_array(mask)
-    _top_k(values, true, np.flatnonzero(true), scale, *results)
-    return tuple(map(torch.from_numpy, results))
 
 
 @jit
