@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 from diffsort import DiffSortNet
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy, one_hot
+from torch.nn.functional import binary_cross_entropy, cross_entropy, one_hot
 
 import newton_algorithms as ours
 
@@ -116,6 +116,20 @@ def _projection(operator: str, shape: _Input) -> Iterator[Case]:
         yield shape.case(f"{operator} projection", mine, "torchsort", peer)
 
 
+def _default_rank(shape: _Input) -> Iterator[Case]:
+    if find_spec("torchsort") is not None:
+        from torchsort import soft_rank
+
+        peer = partial(soft_rank, regularization_strength=2 / shape.n)
+        yield shape.case("soft_rank laplace", ours.soft_rank, "torchsort", peer)
+
+
+def _default_top_k(shape: _Input, k: int) -> Case:
+    classes = torch.randint(shape.n, (shape.batch,))
+    mine, peer = partial(ours.TopKLoss(k), labels=classes), partial(cross_entropy, target=classes)
+    return shape.case(f"TopKLoss laplace, k = {k}", mine, "cross-entropy", peer)
+
+
 def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
     """Each beside the same loss of the same labels on a peer's operator, under the same curvature."""
     n, labels = shape.n, shape.draw()[1]
@@ -134,11 +148,12 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
 
     rows: list[tuple[torch.nn.Module, Tensor, str, Function]] = [
         (
-            ours.TopKLoss(_TOP),
+            ours.TopKLoss(_TOP, "bitonic", temperature=0.1),
             classes,
             network[0],
             lambda x: -network[1](x)[:, -_TOP:].sum(1).gather(1, classes[:, None]).log().mean(),
         ),
+        (ours.NDCGLoss("neural_sort", temperature=0.1), grades, softmax[0], ndcg),
         (ours.NDCGLoss(), grades, softmax[0], ndcg),
         (ours.RobustRankingLoss("neural_sort"), labels, softmax[0], robust),
     ]
@@ -151,7 +166,7 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
 
         rows.append((ours.SpearmanLoss(), labels, "torchsort", spearman))
     for loss, targets, peer_name, peer in rows:
-        name = type(loss).__name__ + ("" if curvature is None else f", {curvature} step")
+        name = f"{type(loss).__name__} {loss.method}" + ("" if curvature is None else f", {curvature} step")
         if curvature is not None:
             loss, peer = NewtonLoss(loss, curvature), NewtonLoss(peer, curvature)
         yield shape.case(name, partial(loss, labels=targets), peer_name, peer)
@@ -165,6 +180,9 @@ def _named() -> Iterator[Case]:
     for n in (100, 1000, 10_000):
         yield from _projection("soft_rank", _Input(n))
         yield from _projection("soft_sort", _Input(n))
+        yield from _default_rank(_Input(n))
+    for shape in (_Input(256, 256), _Input(30_000, 16)):
+        yield _default_top_k(shape, 5)
 
 
 def _sweep() -> Iterator[Case]:
@@ -183,6 +201,9 @@ def _sweep() -> Iterator[Case]:
             yield from _operators(method, shape)
     for shape in (_Input(3, 1), _Input(7, 4096), _Input(1024, 1), _Input(300, dtype=torch.float64), odd[1]):
         yield from _projection("soft_rank", shape)
+        yield from _default_rank(shape)
+    for shape, k in ((_Input(100, 32), 1), (_Input(1000, 512), 10), (_Input(5000, 64, torch.float64), 100)):
+        yield _default_top_k(shape, k)
     for shape in (_Input(4, 1), _Input(8, 4096), _Input(64)):
         yield from _metric_losses(shape, None)
     for curvature in ("fisher", "sample_fisher", "hessian"):
