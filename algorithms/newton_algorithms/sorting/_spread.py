@@ -28,7 +28,7 @@ LEAST_DEVIATION = 0.2
 def default_steepness(values: Tensor, first: Tensor, stop: Tensor) -> Tensor:
     """An operator's 1/τ (B, 1), from the quartiles of sorted `values`, which an outlier cannot move."""
     places = torch.cat([stop.add(first, alpha=3), first.add(stop, alpha=3) - 1], 1) // 4
-    low, high = values.detach().gather(1, places.clamp(0, values.shape[1] - 1)).split(1, 1)
+    low, high = values.gather(1, places.clamp(0, values.shape[1] - 1)).split(1, 1)
     steepness = torch.exp2(LOG_QUARTILE_STEEPNESS - (high - low).log2().round(decimals=1))
     return threshold(steepness, LEAST_STEEPNESS, DEFAULT_STEEPNESS).nan_to_num(*[DEFAULT_STEEPNESS] * 2)
 

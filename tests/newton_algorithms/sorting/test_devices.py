@@ -125,9 +125,8 @@ def test_losses_compile_without_a_graph_break(index):
 @pytest.mark.parametrize("n", [5, 10_000])
 def test_default_ranks_take_sixty_operations_and_never_read_a_number(n):
     x = torch.randn(3, n, device="meta", requires_grad=True)  # which has no numbers to read
-    cotangent = torch.randn_like(x)
     with Counter() as counter:
-        torch.autograd.grad(soft_rank(x), x, cotangent)
+        soft_rank(x).sum().backward()
     assert counter.operations <= 60
 
 

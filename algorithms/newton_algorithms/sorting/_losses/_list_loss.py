@@ -63,6 +63,9 @@ class ListLoss(nn.Module):
     """A loss for each list along the last axis. A subclass writes its formula in `_losses`."""
 
     output_dims = 1
+    temperature: Temperature
+    reduction: str
+    ignore_index: int
     # If set, then under the default temperature `_losses` gets standardised scores, and this is Laplace's τ.
     standardised_temperature: float | None = None
 

@@ -67,7 +67,7 @@ class TopKLoss(ListLoss):
         super().__init__(method, temperature, distribution, reduction, ignore_index)
         self.k = k
         # A wider top leaves more true classes safely inside it, where a sharp loss stops teaching.
-        self.standardised_temperature = 0.4 * min(k, 10) ** 0.25
+        self.standardised_temperature = 0.4 * min(k, 10) ** 0.15
 
     @fused_by(_evaluate)
     def _losses(

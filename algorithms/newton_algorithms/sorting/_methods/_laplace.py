@@ -51,7 +51,7 @@ class _SortedLists:
     def __init__(self, method: "Laplace", x: Tensor, count: Tensor) -> None:
         self.order, self.positions = sorting_order(x, count), torch.arange(x.shape[1], device=x.device)
         self.values, self.real = x.gather(1, self.order), self.positions < count
-        self.steepness = method.steepness(self.values, torch.zeros_like(count), count)
+        self.steepness = method.steepness(self.values.detach(), torch.zeros_like(count), count)
         gaps = (self.values.diff() * self.steepness).clamp(max=WIDE_GAP)
         self.gaps = torch.where(self.real[:, 1:], gaps, WIDE_GAP)
         self.lower_mass, self.upper_mass = _decayed_sums(self.gaps, torch.ones_like(x), torch.ones_like(x))
