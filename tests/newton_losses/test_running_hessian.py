@@ -141,7 +141,8 @@ def test_a_long_list_is_never_differentiated_twice_by_autograd(monkeypatch):
     monkeypatch.setattr("newton_losses._loss.differentiate", None)
     y, labels = torch.randn(1, 1100), torch.randint(4, (1, 1100))
     torch.testing.assert_close(
-        gradient(NewtonLoss(NDCGLoss(), "hessian"), y, labels), gradient(NDCGLoss(), y, labels)
+        gradient(NewtonLoss(NDCGLoss("neural_sort"), "hessian"), y, labels),
+        gradient(NDCGLoss("neural_sort"), y, labels),
     )
 
 

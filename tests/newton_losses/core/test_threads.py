@@ -8,7 +8,8 @@ from newton_algorithms import RankingLoss, shortest_path, soft_rank, soft_shorte
 from newton_losses.linalg import sqrtm
 
 FUNCTIONS = {
-    "network": soft_rank,
+    "laplace": soft_rank,
+    "network": lambda x: soft_rank(x, "odd_even"),
     "softmax": lambda x: soft_rank(x, "soft_sort"),
     "softmax loss": lambda x: RankingLoss("soft_sort")(x, x.detach().flip(-1)),
     "projection": lambda x: soft_rank(x, "projection"),
