@@ -1,63 +1,92 @@
 """Exact shortest paths."""
 
+from functools import partial
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from newton_losses._core.operators import define_operator
 from newton_losses._core.torch_private import is_concrete
 
 from .._backends import kernels
-from ._costs import batch_shape, invalid_costs, prepare, rows_shape, unreachable_target
+from ..smoothing._declaration import Declaration, DeclaredSolver
+from ._costs import check_graph, prepare, result_shape
 from ._graph import Graph
 from ._grid import Grid
-from ._topology import INVALID, Topology, topology_of
+from ._masks import build_masks
+from ._trips import Trips, batch_shape, plan_trips
 
 
-def shortest_path(costs: Tensor, graph: Graph | Grid | None = None) -> Tensor:
-    """The cheapest path of each problem, by Dijkstra's algorithm in float64.
+def shortest_path(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: bool = False) -> Tensor:
+    """The cheapest path of each problem, in float64: by Dijkstra's algorithm, or one sweep if acyclic.
 
     The solver runs on the host: costs on another device make one round trip per call.
 
     Args:
-        costs: Non-negative, of shape (..., height, width) on a grid and (..., edges) on a `Graph`.
-            An infinite cost is a wall.
+        costs: Of shape (..., height, width) on a grid and (..., edges) on a `Graph`. The batch axes broadcast
+            against the ends. An infinite cost is a wall. Only an acyclic graph takes negative ones.
         graph: By default a grid with 8 neighbours, crossed from top left to bottom right.
+        sparse: Whether to return a sparse COO tensor, whose size follows the paths' lengths.
 
     Returns:
-        A 0/1 mask shaped like `costs`. It has no gradient: see `soft_shortest_path`, `smoothed`,
-            `FenchelYoungLoss`, `blackbox` and `imle`. The path's cost is the sum of `costs` under it.
+        A 0/1 mask for each problem, shaped like its costs. It has no gradient: see `soft_shortest_path`,
+            `RouteLoss`, `FenchelYoungLoss` and `blackbox`. The path's cost is the sum of `costs` under it.
 
     Raises:
-        ValueError: If a cost is negative or NaN, the shape is wrong, or walls cut off the target.
+        ValueError: If a cost is NaN or wrongly negative, the shape is wrong, or a target is unreachable.
 
     Examples:
-        >>> import torch
         >>> shortest_path(torch.tensor([[1.0, 1.0, 9.0], [9.0, 9.0, 1.0], [9.0, 9.0, 1.0]]))
         tensor([[1., 1., 0.],
                 [0., 0., 1.],
                 [0., 0., 1.]])
     """
-    costs, dtype, arcs, numbers = prepare(costs, graph)
-    paths = _solve(costs, arcs, numbers) if is_concrete(costs) else _operator(costs.detach(), arcs, numbers)
+    costs, dtype, operands = prepare(costs, graph)
+    if sparse:
+        places = solve(plan_trips(costs, *operands), sparse=True)[0].numpy()
+        masks = build_masks(places, result_shape(costs, *operands[:2]), sparse=True)
+        return masks.to(costs.device, dtype)
+    paths = _solve(costs, *operands) if is_concrete(costs) else _operator(costs.detach(), *operands)
     return paths.to(dtype)
 
 
-# Tells `FenchelYoungLoss` and the like that one call can take all their samples.
-shortest_path.problem_dims = Grid.dims  # type: ignore[attr-defined]
+def _declare(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: bool = False) -> Declaration:
+    graph = check_graph(graph)
+    aligned, _, operands = prepare(costs, graph)
+    solve_samples = partial(_solve_samples, graph, aligned.shape)
+    batch = batch_shape(aligned, *operands[:2])
+    return Declaration(graph.dims, batch, not graph.is_acyclic, True, solve_samples)
 
 
-def solve(costs: Tensor, topology: Topology) -> tuple[Tensor, list[int]]:
-    """Each problem's path, on the host, and its number of moves."""
-    paths, counts = kernels("paths", "cpu")["dijkstra"](costs, rows_shape(costs, topology), topology)
-    moves = counts.tolist()
-    if moves and (worst := min(moves)) < 0:
-        if worst == INVALID:
-            raise invalid_costs(costs)
-        raise unreachable_target(batch_shape(costs, topology), moves.index(worst))
+def _solve_samples(graph: Graph | Grid, shape: torch.Size, samples: Tensor, sparse: bool) -> Tensor:
+    return shortest_path(samples.reshape(len(samples), *shape), graph, sparse=sparse)
+
+
+def _declare_dims(graph: Graph | Grid | None = None, **_: object) -> int:
+    return check_graph(graph).dims
+
+
+_declared: DeclaredSolver = shortest_path  # type: ignore[assignment]
+_declared.declare, _declared.declare_dims = _declare, _declare_dims
+
+
+def solve(trips: Trips, *, sparse: bool = False) -> tuple[Tensor, np.ndarray]:
+    """On the host, the masks (trips, costs) or the places of their ones, and each path's number of moves."""
+    paths, counts = kernels("paths", "cpu")["dijkstra"](trips, sparse)
+    moves = counts.numpy()
+    if len(moves) and moves[worst := moves.argmin()] < 0:
+        raise trips.unreachable(worst)
     return paths, moves
 
 
-def _solve(costs: Tensor, arcs: Tensor | None, numbers: list[int]) -> Tensor:
-    return solve(costs, topology_of(costs, arcs, numbers))[0].to(costs.device)
+def _solve(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers: list[int]) -> Tensor:
+    paths = solve(plan_trips(costs, ends, arcs, numbers))[0]
+    return paths.view(result_shape(costs, ends, arcs)).to(costs.device)
 
 
-_operator = define_operator("shortest_path", _solve, batched=1)
+def _fake(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, _: list[int]) -> Tensor:
+    return costs.new_empty(result_shape(costs, ends, arcs))
+
+
+_operator = define_operator("shortest_path", _solve, _fake, batched=2)

@@ -6,57 +6,111 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-# What the exact solver gives in place of a number of moves.
-UNREACHABLE, INVALID = -1, -2
-
 _SIDES = ((-1, 0), (0, -1), (0, 1), (1, 0))
 _CORNERS = ((-1, -1), (-1, 1), (1, -1), (1, 1))
+_NO_NODES = np.empty(0, np.uint32)
+
+
+class Operands(NamedTuple):
+    """A `Graph` or a `Grid` in the types that an operator can take.
+
+    Attributes:
+        ends: Each problem's own, as (..., 2) node numbers or (..., 4) rows and columns. None if all share one.
+        arcs: The result of `pack_graph`. None on a grid.
+        numbers: A graph's counts of nodes and arcs and whether it is directed, or a grid's neighbours. Any
+            shared ends follow.
+    """
+
+    ends: Tensor | None
+    arcs: Tensor | None
+    numbers: list[int]
+
+
+class Adjacency(NamedTuple):
+    """Node v has arcs `starts[v]` to `starts[v + 1]`. Arc a joins `neighbours[a]`, at `costs[slots[a]]`."""
+
+    starts: np.ndarray
+    neighbours: np.ndarray
+    slots: np.ndarray
 
 
 class Topology(NamedTuple):
-    """Arcs `starts[v]` to `starts[v + 1]` enter node v. Arc a leaves `tails[a]` and costs `costs[slots[a]]`.
+    """On a grid an arc costs what the cell it enters does.
 
-    On a grid an arc costs what the cell it enters does. `fewest_moves` ignores costs and walls.
+    Attributes:
+        order: The nodes of an acyclic graph, so that every arc leads forward. Empty if there is a cycle.
+        rank: Each node's place in `order`.
     """
 
-    starts: np.ndarray
-    tails: np.ndarray
-    slots: np.ndarray
-    source: int
-    target: int
-    fewest_moves: int
+    entering: Adjacency
+    leaving: Adjacency
+    order: np.ndarray
+    rank: np.ndarray
     is_grid: bool
 
+    @property
+    def nodes(self) -> int:
+        return len(self.entering.starts) - 1
 
-def pack_arcs(nodes: int, tails: np.ndarray, heads: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """`starts`, `tails` and `slots` end to end, so that an operator can take them as one tensor."""
-    order = np.argsort(heads, kind="stable")
-    starts = np.searchsorted(heads[order], np.arange(nodes + 1))
-    return np.concatenate([starts, tails[order], slots[order]]).astype(np.int32)
-
-
-def unpack_arcs(packed: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    packed = packed.view(np.uint32)  # spares the kernels a test for negative indices
-    middle = (nodes + 1 + len(packed)) // 2
-    return packed[: nodes + 1], packed[nodes + 1 : middle], packed[middle:]
+    @property
+    def is_acyclic(self) -> bool:
+        return len(self.order) > 0
 
 
-def topology_of(costs: Tensor, arcs: Tensor | None, numbers: list[int]) -> Topology:
-    """Rebuild a topology from the operands that a `Graph` or a `Grid` gave to an operator."""
-    if arcs is None:
-        return _grid_topology(*costs.shape[-2:], *numbers)
-    nodes, source, target, fewest_moves = numbers
-    return Topology(*unpack_arcs(arcs.numpy(), nodes), source, target, fewest_moves, False)
+def _adjacency(nodes: int, owners: np.ndarray, neighbours: np.ndarray, slots: np.ndarray) -> Adjacency:
+    order = np.argsort(owners, kind="stable")
+    starts = np.searchsorted(owners[order], np.arange(nodes + 1))
+    # Unsigned indices spare the kernels a test for negative ones.
+    return Adjacency(*(x.astype(np.uint32) for x in (starts, neighbours[order], slots[order])))
+
+
+def _topological_order(leaving: Adjacency) -> np.ndarray:
+    """By Kahn's algorithm. Empty if there is a cycle."""
+    starts, heads = leaving.starts.tolist(), leaving.neighbours.tolist()
+    unmet = np.bincount(leaving.neighbours, minlength=len(starts) - 1).tolist()
+    order = [node for node, count in enumerate(unmet) if not count]
+    for node in order:
+        for head in heads[starts[node] : starts[node + 1]]:
+            unmet[head] -= 1
+            if not unmet[head]:
+                order.append(head)
+    return np.array(order, np.uint32) if len(order) == len(unmet) else _NO_NODES
+
+
+def pack_graph(nodes: int, edges: np.ndarray, directed: bool) -> tuple[np.ndarray, list[int]]:
+    """The arrays of a topology end to end, and the numbers that part them. `edges` is (count, 2)."""
+    # No route takes a self-loop. The searches try arcs from the last, so the first of equal edges wins.
+    slots = (edges[:, 0] != edges[:, 1]).nonzero()[0][::-1]
+    tails, heads = edges[slots].T
+    if directed:
+        leaving = _adjacency(nodes, tails, heads, slots)
+        order = _topological_order(leaving)
+        parts = [*_adjacency(nodes, heads, tails, slots), *leaving, order, np.argsort(order)]
+    else:
+        parts = [*_adjacency(nodes, edges[slots].ravel(), edges[slots, ::-1].ravel(), slots.repeat(2))]
+    return np.concatenate(parts).astype(np.int32), [nodes, len(parts[1]), int(directed)]
+
+
+def graph_topology(arcs: Tensor, numbers: list[int]) -> Topology:
+    packed, (nodes, count, directed) = arcs.numpy().view(np.uint32), numbers[:3]
+    middle, size = nodes + 1 + count, nodes + 1 + 2 * count
+
+    def adjacency(part: np.ndarray) -> Adjacency:
+        return Adjacency(part[: nodes + 1], part[nodes + 1 : middle], part[middle:size])
+
+    entering = adjacency(packed)
+    if not directed:
+        return Topology(entering, entering, _NO_NODES, _NO_NODES, False)
+    sorting = packed[2 * size :]
+    return Topology(entering, adjacency(packed[size:]), sorting[:nodes], sorting[nodes:], False)
 
 
 @lru_cache(maxsize=32)
-def _grid_topology(height: int, width: int, neighbours: int, source: int, target: int) -> Topology:
+def grid_topology(height: int, width: int, neighbours: int) -> Topology:
     moves = np.array(_SIDES + _CORNERS if neighbours == 8 else _SIDES)
     cells = np.arange(height * width)
     rows, columns = cells[:, None] // width + moves[:, 0], cells[:, None] % width + moves[:, 1]
     inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    heads = inside.nonzero()[0]
-    packed = pack_arcs(len(cells), (rows * width + columns)[inside], heads, heads)
-    spans = abs(source // width - target // width), abs(source % width - target % width)
-    fewest_moves = max(spans) if neighbours == 8 else sum(spans)
-    return Topology(*unpack_arcs(packed, len(cells)), source, target, fewest_moves, True)
+    owners = inside.nonzero()[0]
+    entering = _adjacency(len(cells), owners, (rows * width + columns)[inside], owners)
+    return Topology(entering, entering._replace(slots=entering.neighbours), _NO_NODES, _NO_NODES, True)

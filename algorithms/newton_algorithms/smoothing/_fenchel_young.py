@@ -1,16 +1,34 @@
 """The Fenchel-Young loss of a perturbed solver."""
 
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
 from newton_losses._core.autograd import fused
+from newton_losses._core.torch_private import is_concrete
 
+from ._declaration import Instance, Solver, check_solver, check_wrapper_dims, declared_dims
+from ._gaps import Gaps
 from ._hessians import Factors, SampledHessians
-from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
-from ._perturbation import Solver, check_solution, check_solver, declared_dims, problem_dims, solve_samples
+from ._noise import Distribution, Noise, by_problem, leave_one_out, only_movable
+from ._solutions import aligned, as_label, total
+from ._solving import solution_dims, solve_samples
+
+
+class _Samples(NamedTuple):
+    """`epsilon` is (samples, *costs.shape), and so are `factors`, which are ∂z/∂costs unless that is 1."""
+
+    epsilon: Tensor
+    factors: Tensor | None
+    gaps: Gaps
+    dims: int
+
+    def gradients(self) -> Tensor:
+        """Each sample's own, where the solutions are dense."""
+        assert self.gaps.dense is not None
+        return self.gaps.dense if self.factors is None else self.gaps.dense * self.factors
 
 
 class FenchelYoungLoss(nn.Module):
@@ -20,17 +38,23 @@ class FenchelYoungLoss(nn.Module):
 
         loss = E⟨z, s* − s(z)⟩ ≥ 0        gradient = s* − E s(z)        Hessian = E[s(z) εᵀ] / σ
 
-    All three come from one set of samples. For our path solvers z is clamped at 0, and the gradient is that
-    of the clamped loss.
+    All three come from one set of samples. For a solver that takes no negative costs, s(z) is its solution at
+    max(z, 0) together with every entry where z < 0, so that predictions recover from below zero.
+
+    Called as `loss(costs, true_solution, *instance, **instance)`, where the instance goes on to the solver.
+    Problems may share their costs, and then share their noise too. `true_solution` may be sparse.
 
     Args:
-        solver: Maps a batch of costs to solutions of the same shape. For a maximiser, negate its input.
-        sigma: The noise's scale, in units of cost.
+        solver: Maps a batch of costs to solutions of the same shape.
+        maximize: Whether the solver maximises. Then z = costs + σε, and the loss is E⟨z, s(z) − s*⟩.
+        sigma: The noise's scale, in units of cost: a number, or a tensor that broadcasts to the costs.
         samples: Perturbations per problem.
         noise: "normal", or "gumbel" shifted to mean zero.
+        multiplicative: Whether z = costs · exp(∓σε − σ²/2), which keeps each cost's sign (Dalle et al., 2022).
         generator: The source of the noise. By default torch's own.
         dims: How many trailing axes of the costs make one problem. Our solvers tell us. Otherwise the first
             axis is the batch, unless it is the only one.
+        exact: Whether the solver's solutions are optimal, so that a true solution that beats one is an error.
         reduction: "mean" or "sum" over problems, or "none".
 
     Examples:
@@ -46,71 +70,84 @@ class FenchelYoungLoss(nn.Module):
         self,
         solver: Solver,
         *,
-        sigma: float = 0.1,
+        maximize: bool = False,
+        sigma: float | Tensor = 0.1,
         samples: int = 10,
         noise: Distribution = "normal",
+        multiplicative: bool = False,
         generator: torch.Generator | None = None,
         dims: int | None = None,
+        exact: bool = True,
         reduction: Literal["mean", "sum", "none"] = "mean",
     ) -> None:
         super().__init__()
         check_solver(solver, dims)
         check_choice("reduction", reduction, REDUCTIONS)
-        self.solver, self.reduction = solver, reduction
-        self.output_dims = declared_dims(solver) if dims is None else dims
-        self._noise = Noise(noise, sigma, samples, generator)
+        self.solver, self.maximize, self.exact, self.reduction = solver, maximize, exact, reduction
+        self._dims, self.output_dims = dims, declared_dims(solver) if dims is None else dims
+        self._noise = Noise(noise, sigma, samples, generator, multiplicative, sign=1 if maximize else -1)
 
-    def forward(self, costs: Tensor, true_solution: Tensor) -> Tensor:
+    def forward(self, costs: Tensor, true_solution: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         costs, dtype = promote("costs", costs)
-        losses, epsilon, gradients = self._sample(costs.detach(), true_solution)
+        samples = self._sample(costs.detach(), true_solution, Instance(args, kwargs))
+        epsilon, factors, gaps, dims = samples
+        losses = gaps.excess.mean(0)
 
         def definition(costs: Tensor) -> Tensor:
             """Adds zero, with the sampled gradient and Hessian."""
-            shift = displacement(costs).reshape(epsilon.shape[1:])
-            slopes, scores = project(gradients, shift), project(self._noise.score(epsilon), shift)
-            expansion = slopes - leave_one_out(slopes) * scores / (2 * self._noise.sigma)
-            return reduce(losses + expansion.mean(0).view(losses.shape), self.reduction)
+            shift = self._noise.displacement(costs)
+            slopes = gaps.inner(shift.expand_as(epsilon) if factors is None else shift * factors)
+            scores = self._noise.score(epsilon) * (shift * self._noise.inverse_scale(costs))
+            scores = total(aligned(scores, true_solution.dim() + 1), dims)
+            return reduce(losses + (slopes + leave_one_out(slopes) * scores / 2).mean(0), self.reduction)
 
         def pull_back(cotangent: Tensor) -> Tensor:
-            count = epsilon.shape[0] * (epsilon.shape[1] if self.reduction == "mean" else 1)
-            return only_movable(gradients.sum(0) * (cotangent.reshape(-1, 1) / count), costs)
+            count = len(epsilon) * (losses.numel() if self.reduction == "mean" else 1)
+            return only_movable(
+                samples.gradients().sum(0) * (cotangent / count)[(..., *[None] * dims)], costs
+            )
 
-        if losses.requires_grad:
+        if losses.requires_grad or true_solution.shape != costs.shape:
             return definition(costs).to(dtype)
         loss = reduce(losses.detach(), self.reduction)
         return fused(costs, (loss, pull_back), definition).to(dtype)
 
     def derivatives(
-        self, costs: Tensor, true_solution: Tensor
+        self, costs: Tensor, true_solution: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
-        if isinstance(true_solution, Tensor) and true_solution.requires_grad:
+        check_real("true_solution", true_solution)
+        if true_solution.requires_grad or true_solution.shape != costs.shape:
             return None
         costs, dtype = promote("costs", costs)
-        losses, epsilon, gradients = self._sample(costs, true_solution)
+        samples = self._sample(costs, true_solution, Instance(args, kwargs))
+        check_wrapper_dims(self.output_dims, samples.dims)
+        losses, gradients = samples.gaps.excess.mean(0), samples.gradients()
+        gradient = gradients.mean(0)
 
         def factors() -> Factors:
-            movable = costs.isfinite().reshape(epsilon.shape[1:]).to(costs.dtype)
-            scores = self._noise.score(epsilon) * (movable / (-len(epsilon) * self._noise.sigma))
-            return leave_one_out(gradients), scores, None
+            scores = self._noise.score(samples.epsilon) * (self._noise.inverse_scale(costs) / len(gradients))
+            diagonal = self._noise.displacement_curvature(costs, gradient)
+            return (
+                leave_one_out(by_problem(gradients, losses.shape)),
+                by_problem(scores, losses.shape),
+                None if diagonal is None else by_problem(diagonal[None], losses.shape)[0],
+            )
 
-        return losses.to(dtype), gradients.mean(0).view(costs.shape), SampledHessians(factors)
+        return losses.to(dtype), gradient, SampledHessians(factors)
 
-    def _sample(self, costs: Tensor, true_solution: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses; and ε and each sample's own gradients, as (samples, N, m)."""
-        check_shape("true_solution", true_solution, costs.shape)
+    def _sample(self, costs: Tensor, true_solution: Tensor, instance: Instance) -> _Samples:
+        check_real("true_solution", true_solution)
         epsilon = self._noise.draw(costs)
-        perturbed = costs.sub(epsilon, alpha=self._noise.sigma)
-        solved = solve_samples(self.solver, perturbed)
-        check_solution(solved.outputs[0], costs)
-        batch = costs.shape[: costs.dim() - problem_dims(costs, solved, self.output_dims)]
-
-        largest = torch.finfo(costs.dtype).max  # a finite wall keeps ∞ × 0 away
-        perturbed = perturbed.clamp(0 if solved.clamped else -largest, largest)
-        gaps = true_solution.to(costs.dtype) - solved.outputs.detach()
-        losses = by_problem(perturbed * gaps, batch).sum(-1).mean(0).view(batch)
-        gradients = gaps * perturbed.sign() if solved.clamped else gaps
-        return losses, by_problem(epsilon, batch), by_problem(gradients, batch)
+        perturbed, factors = self._noise.perturb(costs, epsilon)
+        is_shared = true_solution.numel() > costs.numel() and is_concrete(costs)
+        solved = solve_samples(self.solver, perturbed, instance, self._dims, may_be_sparse=is_shared)
+        dims = solution_dims(costs, solved)
+        truth = as_label("true_solution", true_solution, solved.outputs.shape[1:], costs)
+        gaps = Gaps(perturbed, truth, solved, dims, self.maximize)
+        if self.exact:
+            gaps.check("true_solution")
+        return _Samples(epsilon, factors, gaps, dims)
 
     def extra_repr(self) -> str:
         return f"sigma={self._noise.sigma}, samples={self._noise.samples}, noise={self._noise.distribution!r}"

@@ -9,23 +9,35 @@ import torch
 from torch import Tensor
 
 from newton_losses._core.arguments import check_choice, check_count, check_positive
+from newton_losses._core.torch_private import is_concrete
 
 Distribution = Literal["normal", "gumbel"]
 
 
 @dataclass(frozen=True)
 class Noise:
-    """σε, with ε standard normal, or standard Gumbel less its mean so that it favours no cost."""
+    """σε, with ε standard normal, or standard Gumbel less its mean so that it favours no cost.
+
+    An input y becomes y ± σε, by `sign`. Under multiplicative noise it becomes y · exp(±σε − σ²/2), which is
+    additive noise on log |y|.
+    """
 
     distribution: Distribution
-    sigma: float
+    sigma: float | Tensor
     samples: int
     generator: torch.Generator | None
+    multiplicative: bool = False
     antithetic: bool = False
+    sign: int = 1
 
     def __post_init__(self) -> None:
         check_choice("noise", self.distribution, ("normal", "gumbel"))
-        check_positive("sigma", self.sigma)
+        if not isinstance(self.sigma, Tensor):
+            check_positive("sigma", self.sigma)
+        elif self.sigma.requires_grad:
+            raise ValueError("sigma gets no gradient; detach it")
+        elif is_concrete(self.sigma) and not ((self.sigma >= 0) & (self.sigma < math.inf)).all():
+            raise ValueError("every entry of sigma must be finite and at least 0")
         check_count("samples", self.samples)
         if self.generator is not None and not isinstance(self.generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator; got {type(self.generator).__name__}")
@@ -44,6 +56,47 @@ class Noise:
             margin = torch.finfo(like.dtype).eps / 2
             draws = -draws.clamp(margin, 1 - margin).log().neg().log() - float(np.euler_gamma)
         return draws.to(like.device)
+
+    def perturb(self, y: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The perturbed inputs, and their derivative by y unless it is 1."""
+        sigma = self._sigma(y)
+        if self.multiplicative:
+            factors = (self.sign * sigma * epsilon - sigma * sigma / 2).exp()
+            return y * factors, factors
+        if isinstance(sigma, Tensor):
+            return y.addcmul(epsilon, sigma, value=self.sign), None
+        return y.add(epsilon, alpha=self.sign * sigma), None
+
+    def inverse_scale(self, y: Tensor) -> Tensor:
+        """The change of ε that matches a unit of `displacement`. Zero where noise cannot move y."""
+        y = y.detach()
+        scale = self.sign * self._sigma(y) * (y if self.multiplicative else torch.ones_like(y))
+        return (1 / scale).nan_to_num(0.0, 0.0, 0.0) * (y.abs() < math.inf)
+
+    def displacement(self, y: Tensor) -> Tensor:
+        """Zero, with the first derivative of `y`, and linear in the variable to which the noise is added."""
+        shift, fixed = displacement(y), y.detach()
+        if not self.multiplicative:
+            return shift
+        is_movable = (fixed != 0) & fixed.isfinite()
+        base = fixed.where(is_movable, 1)
+        return (base * (shift / base).log1p()).where(is_movable, shift)
+
+    def displacement_curvature(self, y: Tensor, gradient: Tensor) -> Tensor | None:
+        """What the second derivative of `displacement` adds to a Hessian's diagonal."""
+        return (-gradient / y).nan_to_num(0.0, 0.0, 0.0) if self.multiplicative else None
+
+    def _sigma(self, y: Tensor) -> float | Tensor:
+        if not isinstance(self.sigma, Tensor):
+            return self.sigma
+        shape = self.sigma.shape
+        if len(shape) > y.dim() or any(
+            a not in (1, b) for a, b in zip(shape[::-1], y.shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"sigma of shape {tuple(shape)} does not broadcast to the input's {tuple(y.shape)}"
+            )
+        return self.sigma.to(y)
 
     def score(self, epsilon: Tensor) -> Tensor:
         """−∂ log p(ε), so that ∇ E f(y + σε) = E[f · score] / σ."""

@@ -8,9 +8,10 @@ from torch import Tensor
 from newton_losses._core.arguments import check_choice, check_count, promote
 from newton_losses._core.autograd import fused
 
+from ._declaration import Instance, Solver, check_solver, declaration_of
 from ._hessians import Factors, SampledHessians
-from ._noise import Distribution, Noise, by_problem, displacement, leave_one_out, only_movable, project
-from ._perturbation import Solver, check_solver, problem_dims, solve_samples
+from ._noise import Distribution, Noise, by_problem, leave_one_out, project
+from ._solving import problem_dims, solve_samples
 
 VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
 
@@ -18,9 +19,10 @@ VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
 def smoothed(
     fn: Solver,
     *,
-    sigma: float = 0.1,
+    sigma: float | Tensor = 0.1,
     samples: int = 10,
     noise: Distribution = "normal",
+    multiplicative: bool = False,
     generator: torch.Generator | None = None,
     variance_reduction: VarianceReduction = "baseline",
     dims: int | None = None,
@@ -36,9 +38,10 @@ def smoothed(
     Args:
         fn: Called as `fn(z, *args, **kwargs)` with z shaped like y. It returns a tensor or an array whose
             leading axes are the batch axes of y. Our path solvers read perturbed negative costs as zero.
-        sigma: The noise's scale, in units of y.
+        sigma: The noise's scale, in units of y: a number, or a tensor that broadcasts to y.
         samples: Perturbations per problem.
         noise: "normal", or "gumbel" shifted to mean zero.
+        multiplicative: Whether fn gets y · exp(σε − σ²/2), which keeps each sign (Dalle et al., 2022).
         generator: The source of the noise. By default torch's own.
         variance_reduction: What Δ is measured from; none adds bias. "baseline" is fn(y), at one more call.
             "leave_one_out" is the mean of the other samples. "antithetic" is fn(y), with the noise drawn
@@ -65,7 +68,7 @@ def smoothed(
     if variance_reduction == "leave_one_out":
         check_count("samples, with leave_one_out,", samples, 2)
     check_solver(fn, dims)
-    source = Noise(noise, sigma, samples, generator, variance_reduction == "antithetic")
+    source = Noise(noise, sigma, samples, generator, multiplicative, variance_reduction == "antithetic")
     return Smoothed(fn, source, variance_reduction, dims)
 
 
@@ -87,18 +90,21 @@ class Smoothed:
 
     def __call__(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         y, dtype = promote("y", y)
-        mean, epsilon, deltas, _ = self.sample(y.detach(), args, kwargs)
+        instance = Instance(args, kwargs)
+        y = self.unshared(y, instance)
+        mean, epsilon, deltas, _ = self.sample(y.detach(), instance)
 
         def definition(y: Tensor) -> Tensor:
             # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
             # and has the right expectation at every other: so each of its derivatives is unbiased.
-            shift = displacement(y).reshape(epsilon.shape[1:]) / self._noise.sigma
+            shift = (self._noise.displacement(y) * self._noise.inverse_scale(y)).reshape(epsilon.shape[1:])
             reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
             return mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)
 
         def pull_back(cotangent: Tensor) -> Tensor:
-            slopes = project(deltas, cotangent.reshape(deltas.shape[1:])) / (len(epsilon) * self._noise.sigma)
-            return only_movable((slopes.unsqueeze(-1) * self._noise.score(epsilon)).sum(0), y)
+            slopes = project(deltas, cotangent.reshape(deltas.shape[1:])) / len(epsilon)
+            gradient = (slopes.unsqueeze(-1) * self._noise.score(epsilon)).sum(0)
+            return gradient.view(y.shape) * self._noise.inverse_scale(y)
 
         if mean.requires_grad:
             return definition(y).to(dtype)
@@ -109,7 +115,10 @@ class Smoothed:
     ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
-        samples = self.sample(y, args, kwargs)
+        instance = Instance(args, kwargs)
+        if self.unshared(y, instance) is not y:
+            return None
+        samples = self.sample(y, instance)
         if samples.mean.requires_grad or samples.mean.shape != samples.batch:
             return None
         return samples.mean.to(dtype), *self.estimate(y, samples.epsilon, samples.deltas)
@@ -121,29 +130,37 @@ class Smoothed:
 
         Each Hessian gains JᵀJ, where J is the smoothed Jacobian of a vector whose Δ is `residuals`.
         """
-        movable, sigma = y.isfinite().reshape(epsilon.shape[1:]), self._noise.sigma
-        score, deltas = self._noise.score(epsilon) * movable, deltas / (len(epsilon) * sigma)
+        count, inverse_scale = len(epsilon), self._noise.inverse_scale(y).reshape(epsilon.shape[1:])
+        score, deltas = self._noise.score(epsilon) * inverse_scale, deltas / count
         terms = deltas * score
+        gradient = terms.sum(0)
 
         def factors() -> Factors:
             left = terms
             if residuals is not None:
-                count, rows, left = len(epsilon), residuals.transpose(0, 1), terms.transpose(0, 1).clone()
+                rows, left = residuals.transpose(0, 1), terms.transpose(0, 1).clone()
                 overlaps = rows.new_zeros(len(rows), count, count).baddbmm_(rows, rows.mT)
-                left = left.baddbmm_(overlaps / (count**2 * sigma), score.transpose(0, 1)).transpose(0, 1)
-            diagonal = (deltas * self._noise.score_slope(epsilon)).sum(0) * movable
-            return left / sigma, score, diagonal / -sigma
+                left = left.baddbmm_(overlaps / count**2, score.transpose(0, 1)).transpose(0, 1)
+            diagonal = (deltas * self._noise.score_slope(epsilon)).sum(0) * inverse_scale * -inverse_scale
+            extra = self._noise.displacement_curvature(y.reshape(gradient.shape), gradient)
+            return left, score, diagonal if extra is None else diagonal + extra
 
-        return terms.sum(0).view(y.shape), SampledHessians(factors)
+        return gradient.view(y.shape), SampledHessians(factors)
 
-    def sample(self, y: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Samples:
+    def unshared(self, y: Tensor, instance: Instance) -> Tensor:
+        """`y` with a row for each problem, so that problems that share it each get their own noise."""
+        declared = declaration_of(self._fn, y, instance)
+        if declared is None or declared.batch == y.shape[: -declared.dims]:
+            return y
+        return y.expand(*declared.batch, *y.shape[-declared.dims :])
+
+    def sample(self, y: Tensor, instance: Instance) -> _Samples:
         epsilon, count = self._noise.draw(y), self._noise.samples
-        inputs = y.add(epsilon, alpha=self._noise.sigma)
+        inputs = self._noise.perturb(y, epsilon)[0]
         has_baseline = self._variance_reduction in ("baseline", "antithetic")
-        solved = solve_samples(
-            self._fn, torch.cat([inputs, y[None]]) if has_baseline else inputs, args, kwargs
-        )
-        batch = y.shape[: y.dim() - problem_dims(y, solved, self.output_dims)]
+        inputs = torch.cat([inputs, y[None]]) if has_baseline else inputs
+        solved = solve_samples(self._fn, inputs, instance, self.output_dims)
+        batch = y.shape[: y.dim() - problem_dims(y, solved)]
         deltas = solved.outputs[:count]
         mean = deltas.mean(0)
         if has_baseline:

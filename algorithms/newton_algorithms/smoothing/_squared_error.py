@@ -1,21 +1,23 @@
 """The squared error of a smoothed solver, with its Hessian in closed form."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from newton_losses._core.arguments import REDUCTIONS, check_choice, check_shape, promote, reduce
+from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
 
+from ._declaration import Instance
 from ._hessians import SampledHessians
 from ._noise import by_problem, project
 from ._smoothed import Smoothed
+from ._solutions import as_label
 
 
 class SmoothedSquaredError(nn.Module):
     """‖solver(y) − target‖², summed over each problem: "smoothing the algorithm".
 
     Writing that expression yourself gives the same numbers. This class hands `NewtonLoss` the Hessian from a
-    few matrix products, in place of one backward pass per entry of y.
+    few matrix products, in place of one backward pass per entry of y. Arguments after `target` go on to the solver.
 
     Args:
         solver: The result of `smoothed`, called with `dims`.
@@ -36,19 +38,23 @@ class SmoothedSquaredError(nn.Module):
         check_choice("reduction", reduction, REDUCTIONS)
         self.solver, self.reduction, self.output_dims = solver, reduction, solver.output_dims
 
-    def forward(self, y: Tensor, target: Tensor) -> Tensor:
+    def forward(self, y: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         y, dtype = promote("y", y)
-        solution, batch = self.solver(y), y.shape[: y.dim() - self.output_dims]
-        check_shape("target", target, solution.shape)
-        errors = by_problem((solution - target.to(y.dtype))[None], batch)
+        y = self.solver.unshared(y, Instance(args, kwargs))
+        solution, batch = self.solver(y, *args, **kwargs), y.shape[: y.dim() - self.output_dims]
+        errors = by_problem((solution - as_label("target", target, solution.shape, solution))[None], batch)
         return reduce(errors.square().sum(-1).view(batch), self.reduction).to(dtype)
 
-    def derivatives(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor, SampledHessians] | None:
+    def derivatives(
+        self, y: Tensor, target: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
-        mean, epsilon, deltas, batch = self.solver.sample(y, (), {})
-        check_shape("target", target, mean.shape)
-        errors = by_problem((mean - target.to(y.dtype))[None], batch)[0]
+        instance = Instance(args, kwargs)
+        if self.solver.unshared(y, instance) is not y:
+            return None
+        mean, epsilon, deltas, batch = self.solver.sample(y, instance)
+        errors = by_problem((mean - as_label("target", target, mean.shape, mean))[None], batch)[0]
         if errors.requires_grad:
             return None
         slopes = 2 * project(deltas, errors).unsqueeze(-1)

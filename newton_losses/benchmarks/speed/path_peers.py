@@ -10,8 +10,8 @@ from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
 from newton_algorithms import Graph, Grid
-from newton_algorithms.paths._definition import Problem, soft_path
-from newton_algorithms.paths._topology import topology_of
+from newton_algorithms.paths._bellman_ford.definition import Problem, soft_path
+from newton_algorithms.paths._trips import SOURCE, TARGET, plan_trips
 
 from ..paths.losses import METHODS, build_loss
 
@@ -25,9 +25,9 @@ class ScipyPaths:
     """
 
     def __init__(self, graph: Graph | Grid, example: Tensor, *, one_call: bool = False) -> None:
-        starts, tails, slots, self._source, self._target, _, self._is_grid = topology_of(
-            example, *graph._operands(example)
-        )
+        trips = plan_trips(example, *graph._operands(example))
+        (starts, tails, slots), self._is_grid = trips.topology.entering, trips.topology.is_grid
+        self._source, self._target = trips.table[0, (SOURCE, TARGET)].tolist()
         self._nodes, self._size, self._one_call = len(starts) - 1, example[0].numel(), one_call
         # Rows hold the entering arcs, so the search runs from the target to the source.
         self._matrix = csr_array((np.ones(len(tails)), tails.astype(np.int32), starts.astype(np.int32)))
@@ -68,7 +68,9 @@ class ScipyPaths:
 
 
 def unfused_soft_path(costs: Tensor, graph: Graph | Grid, steps: int, loop: str) -> Tensor:
-    problem = Problem(topology_of(costs, *graph._operands(costs)), 10.0, steps, loop == "while")
+    trips = plan_trips(costs, *graph._operands(costs))
+    source, target = trips.table[0, (SOURCE, TARGET)].tolist()
+    problem = Problem(trips.topology, source, target, 10.0, steps, loop == "while")
     return soft_path(problem, costs.flatten(1))[0].reshape(costs.shape)
 
 

@@ -56,7 +56,7 @@ def test_bad_problem(solver, costs, graph, error, message):
         (lambda: Grid(6), "neighbours"),
         (lambda: Grid(source=3), "pair"),
         (lambda: TRIANGLE.between("a", "z"), "unknown node 'z'"),
-        (lambda: TRIANGLE.between(["a"], "c"), "unknown node"),
+        (lambda: TRIANGLE.between({"a"}, "c"), "unknown node"),
         (lambda: Graph([(0, 1)], 1, 0, directed=True), "unreachable"),
         (lambda: Graph([(0, 1)], 0, 1, costs=[1, 2]), "one per edge"),
         (lambda: Graph.from_scipy(scipy.sparse.eye_array(2, 3), 0, 1), "square"),

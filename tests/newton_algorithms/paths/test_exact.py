@@ -64,8 +64,9 @@ def test_graph_costs_equal_scipy(seed, layout, directed):
     adjacency = scipy.sparse.random_array((80, 80), density=0.08, format=layout, random_state=seed)
     best = dijkstra(adjacency, directed=directed, indices=0)
     target = int(np.where(np.isfinite(best), best, -1).argmax())
-    costs = torch.from_numpy(adjacency.data)
-    path = shortest_path(costs, Graph.from_scipy(adjacency, 0, target, directed=directed))
+    graph = Graph.from_scipy(adjacency, 0, target, directed=directed)
+    costs = torch.from_numpy(adjacency.data) if directed else graph.costs
+    path = shortest_path(costs, graph)
     assert (path @ costs).item() == pytest.approx(best[target], rel=1e-13)
 
 

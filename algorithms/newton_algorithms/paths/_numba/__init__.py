@@ -1,6 +1,12 @@
-"""The CPU back end. Every kernel takes and returns tensors."""
+"""The CPU back end. Every kernel returns tensors."""
 
 from .bellman_ford import derivatives
 from .dijkstra import dijkstra
+from .route_flow import node_ranks, route_flow
 
-KERNELS = {"dijkstra": dijkstra, "bellman_ford": derivatives}
+KERNELS = {
+    "dijkstra": dijkstra,
+    "bellman_ford": derivatives,
+    "route_flow": route_flow,
+    "node_ranks": node_ranks,
+}

@@ -9,7 +9,7 @@ from newton_losses._core.simd import Arrays
 from newton_losses._core.simd.dual import as_lanes
 from newton_losses._core.simd.lanes import WIDTH, empty
 
-from .._definition import FAR, Problem
+from .._bellman_ford.definition import FAR, Problem
 from .sweeps import Graph, relax, relax_adjoint, trace, trace_adjoint
 
 # β, the number of sweeps, the most steps of the walk back, whether that halts, and whether to differentiate.
@@ -19,8 +19,9 @@ Settings = tuple[float, int, int, bool, bool]
 def derivatives(
     problem: Problem, costs: Tensor, cotangent: Tensor | None, tangent: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`_definition.derivatives`, fused."""
-    starts, tails, slots, source, target, _, is_grid = problem.topology
+    """`definition.derivatives`, fused."""
+    (starts, tails, slots), is_grid = problem.topology.entering, problem.topology.is_grid
+    source, target = problem.source, problem.target
     rows, size = costs.shape
     blocks, parts = -(-rows // WIDTH), 1 if tangent is None else 2
     # Spare lanes repeat the last problem, so that they never prolong a loop.

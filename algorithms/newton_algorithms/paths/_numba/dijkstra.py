@@ -1,113 +1,103 @@
-"""Dijkstra's algorithm over a batch of costs."""
+"""Exact paths for a batch of trips. The search runs from the target, against the arcs."""
+
+import math
 
 import numpy as np
 import torch
-from numba import uint64
 from torch import Tensor
 
-from newton_losses._core.launcher import Kernel, as_array, count_workers, inline, tasks_of
+from newton_losses._core.launcher import Kernel, count_workers, helper, tasks_of
 from newton_losses._core.simd import Array, Arrays
 
-from .._topology import INVALID, UNREACHABLE, Topology
+from .._trips import INDEX, SOURCE, STORED, TARGET, Trips
+from .search import Search, end_of_group, forget, new_search, settle
 
-_EMPTY = np.iinfo(np.int64).max
+# In place of a number of moves.
+_UNREACHABLE, _NO_ROOM = -1, -2
 
 
-def dijkstra(costs: Tensor, rows_shape: tuple[int, int], topology: Topology) -> tuple[Tensor, Tensor]:
-    """On the host, each problem's cheapest path as a 0/1 mask, and its number of moves or why it has none."""
-    rows = as_array(costs).reshape(rows_shape)
-    paths, moves = np.empty_like(rows), np.empty(len(rows), np.int64)
-    starts, tails, slots, source, target, _, is_grid = topology
-    # The search runs against the arcs, so on a grid it pays for the cell that an arc leaves.
-    paid = tails if is_grid else slots
-    workers = count_workers(len(rows), 0.03 * len(rows) * len(starts))
-    _solve(workers, (rows, starts, tails, paid), (source, target, is_grid), (paths, moves))
-    return torch.from_numpy(paths.reshape(costs.shape)), torch.from_numpy(moves)
+def dijkstra(trips: Trips, sparse: bool = False) -> tuple[Tensor, Tensor]:
+    """The paths' masks (trips, costs) or the places of their ones, and their numbers of moves or −1."""
+    topology, costs, table = trips.topology, trips.costs, trips.grouped_by(TARGET)
+    starts, tails, slots = topology.entering
+    paid = tails if topology.is_grid else slots  # on a grid, the cell that an arc leaves
+    masks = np.zeros((0 if sparse else len(table), costs.shape[1]), costs.dtype)
+    moves, found = np.empty(len(table), np.int64), []
+    # The paths' lengths are unknown. Trips that find no room in the list are solved again with more.
+    expected_moves = 4 * math.isqrt(topology.nodes)
+    while True:
+        workers = count_workers(len(table), 0.03 * len(table) * len(starts))
+        room = topology.nodes + expected_moves * (len(table) // workers) if sparse else 0
+        places, counts = np.empty((workers, room), np.int64), np.empty(workers, np.int64)
+        inputs = costs, table, starts, tails, paid, topology.order, topology.rank
+        _solve(workers, inputs, (topology.is_grid, sparse), (masks, places, counts, moves))
+        if not sparse:
+            return torch.from_numpy(masks), torch.from_numpy(moves)
+        found += [listed[:count] for listed, count in zip(places, counts, strict=True)]
+        table, expected_moves = table[moves[table[:, INDEX]] == _NO_ROOM], 4 * expected_moves
+        if not len(table):
+            return torch.from_numpy(np.concatenate(found)), torch.from_numpy(moves)
 
 
 @Kernel
-def _solve(worker: int, workers: int, inputs: Arrays, ends: tuple[int, int, bool], outputs: Arrays) -> None:
-    (costs, starts, tails, paid), (source, target, is_grid), (paths, moves) = inputs, ends, outputs
-    nodes, one = len(starts) - 1, uint64(1)
-    distance = np.empty(nodes)
-    distance_bits = distance.view(np.int64)  # non-negative floats order as their bits do, and faster
-    is_open = np.empty(nodes, np.uint8)
-    following, entry = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
-    candidates = np.empty(len(tails) + 1, np.uint32)
-    capacity = 2 * (nodes if is_grid else len(tails)) + 4
-    keys, owners = np.empty(capacity, np.int64), np.empty(capacity, np.uint32)
-    keys[0] = -1
+def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool], outputs: Arrays) -> None:
+    costs, table, starts, tails, paid, order, rank = inputs
+    (is_grid, sparse), (masks, places, counts, moves) = options, outputs
+    search, arcs = new_search(len(starts) - 1, len(tails), is_grid), (starts, tails, paid)
+    distance, parent, entry = search[0], search[3], search[4]
+    tasks, size, room = tasks_of(worker, workers, len(table)), costs.shape[1], places.shape[1]
+    first, listed = tasks.start, 0
+    while first < tasks.stop:
+        last = end_of_group(table, first, tasks.stop, TARGET)
+        row, target, sources = costs[table[first, STORED]], table[first, TARGET], table[first:last, SOURCE]
+        touched = 0
+        if len(order):
+            touched = _sweep(arcs, row, order, rank, target, sources, search)
+        elif listed <= room and not (is_grid and row[target] == np.inf):
+            touched = settle(arcs, row, is_grid, target, sources, search)[1]
 
-    for row in tasks_of(worker, workers, len(costs)):
-        valid = True
-        for slot in range(costs.shape[1]):
-            valid &= costs[row, slot] >= 0
-            paths[row, slot] = 0
-        moves[row] = UNREACHABLE if valid else INVALID
-        if not valid or (is_grid and costs[row, target] == np.inf):
+        for trip in range(first, last):
+            index, v = table[trip, INDEX], table[trip, SOURCE]
+            if listed > room or distance[v] == np.inf:
+                moves[index] = _NO_ROOM if listed > room else _UNREACHABLE
+                continue
+            count = 0
+            while v != target or is_grid:
+                slot = v if is_grid else np.int64(entry[v])
+                if not sparse:
+                    masks[index, slot] = 1
+                elif listed + count < room:
+                    places[worker, listed + count] = index * size + slot
+                count += 1
+                if v == target:
+                    break
+                v = np.int64(parent[v])
+            listed += count if sparse else 0
+            moves[index] = _NO_ROOM if listed > room else count - is_grid
+        forget(search, touched)
+        first = last
+    counts[worker] = min(listed, room)
+
+
+@helper
+def _sweep(
+    arcs: Arrays, costs: Array, order: Array, rank: Array, target: int, sources: Array, search: Search
+) -> int:
+    """The search on an acyclic graph, where costs may be negative. Return how many nodes it touched."""
+    (starts, tails, slots), touched = arcs, search[5]
+    distance, parent, entry = search[0], search[3], search[4]
+    earliest = latest = np.int64(rank[target])
+    for source in sources:
+        earliest = min(earliest, np.int64(rank[source]))
+    distance[target], touched[0], count = 0.0, target, 1
+    for place in range(latest, earliest, -1):
+        v = order[place]
+        if distance[v] == np.inf:
             continue
-        for node in range(nodes):
-            distance[node], is_open[node] = np.inf, 1
-
-        v, size = uint64(target), uint64(0)
-        distance[v] = 0.0
-        while v != uint64(source):
-            if is_grid or is_open[v]:
-                is_open[v] = 0
-                # Listing the useful arcs first replaces a mispredicted branch per arc by one per node.
-                count, arc = uint64(0), uint64(starts[v])
-                while arc < starts[v + one]:
-                    candidates[count] = arc
-                    if is_grid:
-                        count += is_open[tails[arc]]
-                    else:
-                        count += uint64(distance[v] + costs[row, paid[arc]] < distance[tails[arc]])
-                    arc += one
-                while count:
-                    count -= one
-                    u, cost_slot = tails[candidates[count]], paid[candidates[count]]
-                    is_open[u] = not is_grid  # with costs on cells the first offer is the best
-                    offer = distance[v] + costs[row, cost_slot]
-                    if offer < distance[u]:
-                        distance[u], following[u], entry[u] = offer, v, cost_slot
-                        size += one
-                        _push(keys, owners, size, distance_bits[u], u)
-            if not size:
-                break
-            v = _pop(keys, owners, size)
-            size -= one
-
-        if v == uint64(source):
-            moves[row] = 0
-            while v != uint64(target):
-                paths[row, entry[v]] = 1
-                moves[row] += 1
-                v = uint64(following[v])
-            if is_grid:
-                paths[row, target] = 1
-
-
-@inline
-def _push(keys: Array, owners: Array, place: int, key: int, owner: int) -> None:
-    """Add to a binary heap that starts at index 1, with sentinels before it and below its leaves."""
-    keys[place + place] = keys[place + place + uint64(1)] = _EMPTY
-    while key < keys[place >> uint64(1)]:
-        parent = place >> uint64(1)
-        keys[place], owners[place] = keys[parent], owners[parent]
-        place = parent
-    keys[place], owners[place] = key, owner
-
-
-@inline
-def _pop(keys: Array, owners: Array, size: int) -> int:
-    least, key, owner, place = uint64(owners[1]), keys[size], owners[size], uint64(1)
-    while True:
-        child = place + place
-        child += uint64(keys[child + uint64(1)] < keys[child])
-        if keys[child] >= key:
-            break
-        keys[place], owners[place] = keys[child], owners[child]
-        place = child
-    keys[place], owners[place] = key, owner
-    keys[size] = _EMPTY
-    return least
+        for arc in range(np.int64(starts[v + 1]) - 1, np.int64(starts[v]) - 1, -1):
+            u, offer = tails[arc], distance[v] + costs[slots[arc]]
+            if offer < distance[u]:
+                touched[count] = u
+                count += distance[u] == np.inf
+                distance[u], parent[u], entry[u] = offer, v, slots[arc]
+    return count

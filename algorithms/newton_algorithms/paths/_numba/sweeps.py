@@ -9,7 +9,7 @@ from newton_losses._core.simd import Array, Vector, Vectors
 from newton_losses._core.simd.dual import decay
 from newton_losses._core.simd.lanes import constant, is_zero, where, zeros
 
-from .._definition import FAR, HALT
+from .._bellman_ford.definition import FAR, HALT
 
 Graph = tuple[Array, Array, Array, int, int, int]  # starts, tails, slots, source, target, the source's slot
 Loop = tuple[float, bool]  # β, and whether the walk back halts softly

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from newton_losses._core.autograd import Function
 
-from . import _definition
-from ._dispatch import evaluate, plan, relaxed_operator
+from .._vjp import vjp
+from . import definition
+from .dispatch import evaluate, plan, relaxed_operator
 
 
 @dataclass(frozen=True)
@@ -89,5 +90,5 @@ class _Slopes(Function):
         if d_curvature is None:  # reverse mode over forward mode, which is still of second order
             curvature = _Slopes.apply(costs, d_slope, tangent, ctx.options)[1]
             return curvature, None, _Gradient.apply(costs, d_slope, ctx.options), None
-        slopes = partial(evaluate, _definition.derivatives, plan(costs, *ctx.options.operands))
-        return *torch.func.vjp(slopes, *ctx.saved_tensors)[1]((d_slope, d_curvature)), None
+        slopes = partial(evaluate, definition.derivatives, plan(costs, *ctx.options.operands))
+        return *vjp(slopes, ctx.saved_tensors, (d_slope, d_curvature))[1], None

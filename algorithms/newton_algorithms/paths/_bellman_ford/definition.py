@@ -1,14 +1,13 @@
 """Relaxed Bellman-Ford (Petersen et al., 2021) in torch: the definition, which runs on every device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._topology import Topology
-
-_vjp: Any = torch.func.vjp  # its annotation leaves out `has_aux`
+from .._topology import Topology
+from .._vjp import vjp
 
 FAR = 1e37  # the distance of an unreached node and the cost of a wall, since ∞ would give NaN
 HALT = 1e-5  # the While loop ends once it is this unlikely to be running
@@ -21,6 +20,8 @@ class Problem(NamedTuple):
     """Everything but the costs. `sharpness` is β, the temperature's reciprocal."""
 
     topology: Topology
+    source: int
+    target: int
     sharpness: float
     steps: int
     is_while: bool
@@ -32,7 +33,8 @@ class Problem(NamedTuple):
 
 def soft_path(problem: Problem, costs: Tensor) -> tuple[Tensor, Tensor]:
     """The relaxed path for each row of `costs`, and whether the sweeps reached its target."""
-    starts, tails_array, slots_array, source, target, _, is_grid = problem.topology
+    (starts, tails_array, slots_array), is_grid = problem.topology.entering, problem.topology.is_grid
+    source, target = problem.source, problem.target
     nodes, (rows, size), beta = len(starts) - 1, costs.shape, problem.sharpness
     arcs = np.stack([np.repeat(np.arange(nodes), np.diff(starts)), tails_array, slots_array])
     heads, tails, slots = torch.from_numpy(arcs[:, arcs[0] != source]).to(costs.device)
@@ -79,12 +81,11 @@ def derivatives(
         path, reached = soft_path(problem, costs)
         return path, torch.zeros_like(path), reached
     if tangent is None:
-        path, pull_back, reached = _vjp(lambda c: soft_path(problem, c), costs, has_aux=True)
-        return path, pull_back(cotangent)[0], reached
+        (path, reached), (gradient,) = vjp(lambda c: soft_path(problem, c), [costs], (cotangent,))
+        return path, gradient, reached
 
-    def gradient(c: Tensor, g: Tensor) -> tuple[Tensor, ...]:
+    def lower(c: Tensor, g: Tensor) -> tuple[Tensor, ...]:
         return derivatives(problem, c, g, None)[1:]
 
-    _, pull_back, reached = _vjp(gradient, costs, cotangent, has_aux=True)
-    curvature, path_slope = pull_back(tangent)
+    (_, reached), (curvature, path_slope) = vjp(lower, [costs, cotangent], (tangent,))
     return path_slope, curvature, reached

@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from newton_algorithms import Graph, Grid, shortest_path, soft_shortest_path
-from newton_algorithms.paths import _definition, _dispatch
+import newton_algorithms
+from newton_algorithms import Graph, Grid, shortest_path
+from newton_algorithms.paths._bellman_ford import definition, dispatch
 from newton_algorithms.paths._numba import KERNELS
+
+soft_shortest_path = partial(newton_algorithms.soft_shortest_path, loop="for")
 
 LOOPS = ["for", "while"]
 DIRECTED = Graph(
@@ -104,12 +107,12 @@ def test_kernel_equals_definition(seed, problem, is_while, temperature, single):
     graph, shape = problem
     costs, cotangent, tangent = random_costs(9, *shape).detach(), *torch.randn(2, 9, *shape).double()
     costs.view(9, -1)[::2, 1] = math.inf
-    groups = _dispatch.plan(costs, *(graph or Grid())._operands(costs), 1 / temperature, 7, is_while)
-    expected = _dispatch.evaluate(_definition.derivatives, groups, costs, cotangent, None)
-    expected += _dispatch.evaluate(_definition.derivatives, groups, costs, cotangent, tangent)
+    groups = dispatch.plan(costs, *(graph or Grid())._operands(costs), 1 / temperature, 7, is_while)
+    expected = dispatch.evaluate(definition.derivatives, groups, costs, cotangent, None)
+    expected += dispatch.evaluate(definition.derivatives, groups, costs, cotangent, tangent)
     inputs = [x.float() if single else x for x in (costs, cotangent, tangent)]
-    fused = _dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs[:2], None)
-    fused += _dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs)
+    fused = dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs[:2], None)
+    fused += dispatch.evaluate(KERNELS["bellman_ford"], groups, *inputs)
     for ours, theirs in zip(fused, expected, strict=True):
         tolerance = (1e-4 if single else 1e-11) * (1 + theirs.abs().max().item())
         assert_close(ours.double(), theirs, atol=tolerance, rtol=0)
@@ -157,7 +160,7 @@ def test_compiles_whole_and_maps(graph, shape):
 def test_the_route_of_other_devices(monkeypatch):
     costs = random_costs(2, 3, 3)
     expected = soft_shortest_path(costs, steps=4)
-    monkeypatch.setitem(KERNELS, "bellman_ford", _definition.derivatives)
+    monkeypatch.setitem(KERNELS, "bellman_ford", definition.derivatives)
     assert_close(soft_shortest_path(costs, steps=4), expected)
     assert torch.autograd.gradgradcheck(partial(soft_shortest_path, steps=4), costs, fast_mode=True)
 
@@ -171,8 +174,8 @@ def test_a_graph_on_the_host_serves_costs_on_a_gpu(solver):
 def test_stays_on_the_input_device():
     costs = torch.empty(2, 3, 3, device="meta", requires_grad=True)
     assert torch.autograd.grad(soft_shortest_path(costs).sum(), costs)[0].is_meta
-    ((problem, _),) = _dispatch.plan(torch.ones(3, 3), *Grid()._operands(costs), 1.0, 3, False)
-    assert all(x.is_meta for x in _definition.derivatives(problem, *[costs.flatten(1)] * 3))
+    ((problem, _),) = dispatch.plan(torch.ones(3, 3), *Grid()._operands(costs), 1.0, 3, False).groups
+    assert all(x.is_meta for x in definition.derivatives(problem, *[costs.flatten(1)] * 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -193,3 +196,19 @@ def test_threads_agree():
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*gradients)
+
+
+def test_the_route_of_other_devices_runs_under_hooks_on_saved_tensors(monkeypatch):
+    def derivatives(costs):
+        found = [soft_shortest_path(costs, steps=3)]
+        for _ in range(3):
+            found += torch.autograd.grad(found[-1].square().sum(), costs, create_graph=True)
+        return found
+
+    costs = random_costs(2, 2)
+    expected = derivatives(costs)
+    monkeypatch.delitem(KERNELS, "bellman_ford")
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(derivatives(costs), expected)
+    gradient = torch.vmap(torch.func.grad(lambda c: soft_shortest_path(c, steps=3).square().sum()))
+    assert_close(gradient(costs[None])[0], expected[1])

@@ -1,0 +1,1 @@
+"""The published relaxation of Bellman-Ford (Petersen et al., 2021)."""

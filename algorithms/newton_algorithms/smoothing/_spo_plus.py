@@ -1,0 +1,167 @@
+"""Predict-then-optimise: the regret of a decision, and its convex surrogate."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
+from newton_losses._core.torch_private import is_concrete
+
+from ._declaration import Instance, Solver, check_solver, declaration_of
+from ._gaps import Gaps
+from ._noise import displacement
+from ._solutions import aligned, as_label, check_excess, inner
+from ._solving import Solved, solution_dims, solve_samples
+
+
+class SPOPlusLoss(nn.Module):
+    """A convex upper bound on the regret of predicted costs ĉ (Elmachtoub and Grigas, 2022).
+
+    For a solver s that minimises, the true costs c and their solution w = s(c):
+
+        loss = ⟨2ĉ − c, w − s(2ĉ − c)⟩        gradient = 2 (w − s(2ĉ − c))
+
+    The costs 2ĉ − c are often negative. A solver that takes none is completed as in `FenchelYoungLoss`, and
+    the bound still holds. An infinite true cost stays a wall.
+
+    Called as `loss(predicted_costs, true_costs, *instance, **instance)`, where the instance goes on to the
+    solver. The keyword `true_solution` passes a stored w, which saves one of the two solver calls.
+
+    Args:
+        solver: Maps a batch of costs to solutions of the same shape.
+        maximize: Whether the solver maximises, which negates the formulas.
+        dims: As for `FenchelYoungLoss`.
+        exact: As for `FenchelYoungLoss`.
+        reduction: "mean" or "sum" over problems, or "none".
+
+    Examples:
+        >>> predicted = torch.tensor([2.0, 1.0], requires_grad=True)
+        >>> loss = SPOPlusLoss(lambda c: c == c.min())(predicted, torch.tensor([1.0, 3.0]))
+        >>> loss.backward()
+        >>> loss.item(), predicted.grad
+        (4.0, tensor([ 2., -2.]))
+    """
+
+    def __init__(
+        self,
+        solver: Solver,
+        *,
+        maximize: bool = False,
+        dims: int | None = None,
+        exact: bool = True,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> None:
+        super().__init__()
+        check_solver(solver, dims)
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.solver, self.maximize, self.exact, self.reduction = solver, maximize, exact, reduction
+        self.output_dims = dims
+
+    def forward(
+        self,
+        predicted_costs: Tensor,
+        true_costs: Tensor,
+        *args: Any,
+        true_solution: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        predicted, true, dtype = _check_costs(predicted_costs, true_costs)
+        instance, fixed = Instance(args, kwargs), true.detach()
+        reflected = (2 * predicted - true).where(fixed.abs() < torch.inf, fixed)
+        solved, dims = _solve(self.solver, reflected.detach(), instance, self.output_dims, may_clamp=True)
+        if true_solution is None:
+            true_solution = _solve(self.solver, fixed, instance, dims, may_clamp=False)[0].outputs[0]
+        truth = as_label("true_solution", true_solution, solved.outputs.shape[1:], reflected).detach()
+        gaps = Gaps(reflected[None], truth, solved, dims, self.maximize)
+        if self.exact:
+            gaps.check("the true costs' solution")
+        losses = gaps.excess + gaps.inner(displacement(reflected)[None])
+        return reduce(losses[0], self.reduction).to(dtype)
+
+
+def regret(
+    solver: Solver,
+    predicted_costs: Tensor,
+    true_costs: Tensor,
+    *args: Any,
+    maximize: bool = False,
+    relative: bool = False,
+    dims: int | None = None,
+    exact: bool = True,
+    **kwargs: Any,
+) -> Tensor:
+    """How much more the decision made on predicted costs ĉ truly costs than the best: ⟨c, s(ĉ) − s(c)⟩.
+
+    A solver that takes no negative costs gets negative predictions as zero. There is no gradient.
+
+    Args:
+        solver: Called as `solver(costs, *args, **kwargs)`.
+        predicted_costs: ĉ.
+        true_costs: c.
+        *args: Data for each instance, passed on to the solver.
+        maximize: Whether the solver maximises, which negates the formula.
+        relative: Whether to return one number: the total regret over the total size of the optimal costs.
+        dims: As for `FenchelYoungLoss`.
+        exact: Whether the solver's solutions are optimal, so that a negative regret is an error.
+        **kwargs: Passed on to the solver.
+
+    Returns:
+        Each problem's regret, unless `relative`.
+
+    Examples:
+        >>> regret(lambda c: c == c.min(), torch.tensor([2.0, 1.0]), torch.tensor([1.0, 3.0]))
+        tensor(2.)
+    """
+    check_solver(solver, dims)
+    predicted, true, dtype = _check_costs(predicted_costs, true_costs)
+    instance, true = Instance(args, kwargs), true.detach()
+    best, dims = _solve(solver, true, instance, dims, may_clamp=False)
+    decided = _solve(solver, predicted.detach(), instance, dims, may_clamp=True)[0]
+    costs = aligned(true[None], best.outputs.dim())
+
+    def price(costs: Tensor, solutions: Tensor) -> Tensor:
+        """Infinite only for a solution that crosses a wall."""
+        return inner(costs if solutions.is_sparse else costs.where(solutions != 0, 0), solutions, dims)[0]
+
+    optimal = price(costs, best.outputs)
+    regrets = (price(costs, decided.outputs) - optimal) * (-1 if maximize else 1)
+    if exact:
+        check_excess(
+            regrets,
+            lambda: price(costs.abs(), best.outputs.abs()),
+            f"the regret{{}} is negative. Either the solver needs maximize={not maximize}, or it is a "
+            "heuristic (pass exact=False).",
+        )
+        regrets = regrets.clamp(min=0)
+    return (regrets.sum() / optimal.abs().sum() if relative else regrets).detach().to(dtype)
+
+
+def _check_costs(predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Both in one dtype and shape. One may be shared by a batch of the other."""
+    predicted, dtype = promote("predicted_costs", predicted)
+    check_real("true_costs", true)
+    short, long = sorted((predicted.shape, true.shape), key=len)
+    if (
+        not short
+        or any(a != b and 1 not in (a, b) for a, b in zip(short[::-1], long[::-1], strict=False))
+        or short[-1] != long[-1]
+    ):
+        raise ValueError(
+            f"true_costs must have the shape of predicted_costs, {tuple(predicted.shape)}, but for shared batch "
+            f"axes; got {tuple(true.shape)}"
+        )
+    predicted, true = torch.broadcast_tensors(predicted, true.to(predicted.dtype))
+    return predicted, true, dtype
+
+
+def _solve(
+    solver: Solver, costs: Tensor, instance: Instance, dims: int | None, *, may_clamp: bool
+) -> tuple[Solved, int]:
+    """The solutions as one sample, sparse if they share their costs, and the axes of a problem."""
+    declared = declaration_of(solver, costs, instance)
+    is_shared = (
+        declared is not None and declared.batch != costs.shape[: -declared.dims] and is_concrete(costs)
+    )
+    solved = solve_samples(solver, costs[None], instance, dims, may_clamp=may_clamp, may_be_sparse=is_shared)
+    return solved, solution_dims(costs, solved)
