@@ -1,9 +1,6 @@
 """Exact shortest paths."""
 
-from functools import partial
-
 import numpy as np
-import torch
 from torch import Tensor
 
 from newton_losses._core.operators import define_operator
@@ -11,10 +8,13 @@ from newton_losses._core.torch_private import is_concrete
 
 from .._backends import kernels
 from ..smoothing._declaration import Declaration, DeclaredSolver
+from ..smoothing._perturbed import unmark
+from ..smoothing._solutions import aligned
 from ._costs import check_graph, prepare, result_shape
 from ._graph import Graph
 from ._grid import Grid
 from ._masks import build_masks
+from ._topology import Operands
 from ._trips import Trips, batch_shape, plan_trips
 
 
@@ -37,30 +37,32 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: b
         ValueError: If a cost is NaN or wrongly negative, the shape is wrong, or a target is unreachable.
 
     Examples:
+        >>> import torch
         >>> shortest_path(torch.tensor([[1.0, 1.0, 9.0], [9.0, 9.0, 1.0], [9.0, 9.0, 1.0]]))
         tensor([[1., 1., 0.],
                 [0., 0., 1.],
                 [0., 0., 1.]])
     """
     costs, dtype, operands = prepare(costs, graph)
+    return _paths(costs, operands, sparse).to(dtype)
+
+
+def _paths(costs: Tensor, operands: Operands, sparse: bool) -> Tensor:
     if sparse:
         places = solve(plan_trips(costs, *operands), sparse=True)[0].numpy()
-        masks = build_masks(places, result_shape(costs, *operands[:2]), sparse=True)
-        return masks.to(costs.device, dtype)
-    paths = _solve(costs, *operands) if is_concrete(costs) else _operator(costs.detach(), *operands)
-    return paths.to(dtype)
+        return build_masks(places, result_shape(costs, *operands[:2]), sparse=True).to(costs)
+    return _solve(costs, *operands) if is_concrete(costs) else _operator(costs.detach(), *operands)
 
 
 def _declare(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: bool = False) -> Declaration:
     graph = check_graph(graph)
-    aligned, _, operands = prepare(costs, graph)
-    solve_samples = partial(_solve_samples, graph, aligned.shape)
-    batch = batch_shape(aligned, *operands[:2])
-    return Declaration(graph.dims, batch, not graph.is_acyclic, True, solve_samples)
+    costs, _, (ends, arcs, numbers) = prepare(costs, graph)
+    operands = Operands(None if ends is None else ends[None], arcs, numbers)
 
+    def solve_samples(samples: Tensor, may_be_sparse: bool) -> Tensor:
+        return _paths(aligned(unmark(samples), 1 + costs.dim()), operands, may_be_sparse)
 
-def _solve_samples(graph: Graph | Grid, shape: torch.Size, samples: Tensor, sparse: bool) -> Tensor:
-    return shortest_path(samples.reshape(len(samples), *shape), graph, sparse=sparse)
+    return Declaration(graph.dims, batch_shape(costs, ends, arcs), not graph.is_acyclic, True, solve_samples)
 
 
 def _declare_dims(graph: Graph | Grid | None = None, **_: object) -> int:

@@ -1,6 +1,7 @@
 """Pairs each problem of a batch with its costs and its ends, and checks both."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,7 @@ def plan_trips(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers:
     if rows.size and not ((least := rows.min()) >= 0 or (topology.is_acyclic and least > -math.inf)):
         raise _invalid_costs(rows, topology)
 
-    table = np.empty((*batch, 5), np.int64)
-    for column, shape in ((STORED, rows.shape[:-dims]), (ROW, costs.shape[:-dims]), (INDEX, batch)):
-        table[..., column] = np.arange(math.prod(shape)).reshape(shape)
+    table = _numbered(rows.shape[:-dims], costs.shape[:-dims], batch).copy()
     if ends is None:
         table[..., SOURCE], table[..., TARGET] = numbers[-2:]
     else:
@@ -73,6 +72,15 @@ def plan_trips(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers:
         table[..., SOURCE : TARGET + 1] = _cell_numbers(given, *costs.shape[-2:]) if arcs is None else given
     flat = rows.reshape(math.prod(rows.shape[:-dims]), math.prod(rows.shape[-dims:]))
     return Trips(topology, flat, table.reshape(-1, 5), batch)
+
+
+@lru_cache(maxsize=8)
+def _numbered(stored: tuple[int, ...], rows: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:
+    """A table without the ends. Making it takes as long as solving a small batch."""
+    table = np.zeros((*batch, 5), np.int64)
+    for column, shape in ((STORED, stored), (ROW, rows), (INDEX, batch)):
+        table[..., column] = np.arange(math.prod(shape)).reshape(shape)
+    return table
 
 
 def outside_grid(name: str, cell: tuple[int, ...], height: int, width: int) -> ValueError:

@@ -26,7 +26,8 @@ def total(x: Tensor, dims: int) -> Tensor:
 
 def aligned(samples: Tensor, axes: int) -> Tensor:
     """(samples, ...) with axes of size 1 after the first, so that it has `axes` in all."""
-    return samples[(slice(None), *[None] * (axes - samples.dim()))]
+    missing = axes - samples.dim()
+    return samples[(slice(None), *[None] * missing)] if missing > 0 else samples
 
 
 def as_label(name: str, label: Tensor, shape: tuple[int, ...], costs: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ def _flat(indices: Tensor, shape: torch.Size) -> Tensor:
 
 def check_excess(excess: Tensor, sizes: Callable[[], Tensor], message: str) -> None:
     """Raise where a solution beats the optimum by more than a small part of its cost's size."""
-    if not is_concrete(excess) or not (excess.detach() < 0).any():
+    if not is_concrete(excess) or not excess.numel() or not excess.min().item() < 0:
         return
     with torch.no_grad():
         wrong = (excess < -_TOLERANCE * sizes()).nonzero()

@@ -19,17 +19,15 @@ _UNREACHABLE, _NO_ROOM = -1, -2
 def dijkstra(trips: Trips, sparse: bool = False) -> tuple[Tensor, Tensor]:
     """The paths' masks (trips, costs) or the places of their ones, and their numbers of moves or −1."""
     topology, costs, table = trips.topology, trips.costs, trips.grouped_by(TARGET)
-    starts, tails, slots = topology.entering
-    paid = tails if topology.is_grid else slots  # on a grid, the cell that an arc leaves
     masks = np.zeros((0 if sparse else len(table), costs.shape[1]), costs.dtype)
     moves, found = np.empty(len(table), np.int64), []
     # The paths' lengths are unknown. Trips that find no room in the list are solved again with more.
     expected_moves = 4 * math.isqrt(topology.nodes)
     while True:
-        workers = count_workers(len(table), 0.03 * len(table) * len(starts))
+        workers = count_workers(len(table), 0.03 * len(table) * topology.nodes)
         room = topology.nodes + expected_moves * (len(table) // workers) if sparse else 0
         places, counts = np.empty((workers, room), np.int64), np.empty(workers, np.int64)
-        inputs = costs, table, starts, tails, paid, topology.order, topology.rank
+        inputs = costs, table, *topology.entering, topology.order, topology.rank
         _solve(workers, inputs, (topology.is_grid, sparse), (masks, places, counts, moves))
         if not sparse:
             return torch.from_numpy(masks), torch.from_numpy(moves)
@@ -41,10 +39,10 @@ def dijkstra(trips: Trips, sparse: bool = False) -> tuple[Tensor, Tensor]:
 
 @Kernel
 def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool], outputs: Arrays) -> None:
-    costs, table, starts, tails, paid, order, rank = inputs
+    costs, table, starts, tails, slots, order, rank = inputs
     (is_grid, sparse), (masks, places, counts, moves) = options, outputs
-    search, arcs = new_search(len(starts) - 1, len(tails), is_grid), (starts, tails, paid)
-    distance, parent, entry = search[0], search[3], search[4]
+    search, arcs = new_search(len(starts) - 1, len(tails)), (starts, tails, slots)
+    distance, parent, entry = search[0], search[2], search[3]
     tasks, size, room = tasks_of(worker, workers, len(table)), costs.shape[1], places.shape[1]
     first, listed = tasks.start, 0
     while first < tasks.stop:
@@ -84,8 +82,8 @@ def _sweep(
     arcs: Arrays, costs: Array, order: Array, rank: Array, target: int, sources: Array, search: Search
 ) -> int:
     """The search on an acyclic graph, where costs may be negative. Return how many nodes it touched."""
-    (starts, tails, slots), touched = arcs, search[5]
-    distance, parent, entry = search[0], search[3], search[4]
+    (starts, tails, slots), touched = arcs, search[4]
+    distance, parent, entry = search[0], search[2], search[3]
     earliest = latest = np.int64(rank[target])
     for source in sources:
         earliest = min(earliest, np.int64(rank[source]))

@@ -61,6 +61,11 @@ def weigh_arcs(
     sharpness = 1 / temperature
     for head in range(heads - 1, -1, -1):
         arcs, least, total = range(firsts[head], firsts[head + 1]), np.inf, 0.0
+        if len(arcs) == 1:  # most nodes of a road network
+            a, v = firsts[head], places[head]
+            level[v], multiplicity[v] = level[tails[a]] + costs[slots[a]], multiplicity[tails[a]]
+            probability[a] = 1.0
+            continue
         for a in arcs:
             probability[a] = offer = level[tails[a]] + costs[slots[a]]
             least = min(least, offer)

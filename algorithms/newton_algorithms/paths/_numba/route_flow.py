@@ -54,13 +54,13 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: Options, outputs:
     (costs, table, weights, directions), entering, leaving = inputs[:4], inputs[4:7], inputs[7:10]
     (is_grid, temperature, negligible), (values, gradients, ranks) = options, outputs
     nodes, arcs, count = len(entering[0]) - 1, len(entering[1]), directions.shape[2]
-    search, routes = new_search(nodes, arcs, is_grid), new_routes(nodes, arcs)
+    search, routes = new_search(nodes, arcs), new_routes(nodes, arcs)
     # By place in the order: V as `level` − τ log `multiplicity`, its derivatives, and the flow with its own.
     level, multiplicity, slopes = np.empty(nodes), np.empty(nodes), np.empty((nodes if count else 0, 3))
     mass = np.zeros((nodes, 4 if count else 1))
     is_acyclic, order, rank = len(inputs[10]) > 0, inputs[10], inputs[11]
     if not is_acyclic:
-        order, rank = search[5], np.empty(nodes, np.uint32)
+        order, rank = search[4], np.empty(nodes, np.uint32)
         for node in range(nodes):
             rank[node] = _UNSETTLED
 

@@ -7,26 +7,23 @@ from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Arrays
 
 from .._trips import STORED
+from .queues import EMPTY, double_tree, pop, push, set_leaf
 
-# By node: its distance, whether it is open, whether it is wanted, and the node and the cost through which it
-# was reached. Then the nodes that were touched, and room for the useful arcs and for the heap.
-Search = tuple[Array, Array, Array, Array, Array, Array, Array, Array, Array]
-
-_EMPTY = np.iinfo(np.int64).max
+# By node: its distance, whether it is wanted, and the node and the cost through which it was reached. Then the
+# nodes that were touched, and room for the useful arcs, the queue's keys and owners, and the tree's bookkeeping.
+Search = tuple[Array, Array, Array, Array, Array, Array, Array, Array, Array, Array]
 
 
 @helper
-def new_search(nodes: int, arcs: int, is_grid: bool) -> Search:
-    offers = (nodes if is_grid else arcs) + 2
-    distance, is_open = np.empty(nodes), np.empty(nodes, np.uint8)
-    is_wanted = np.empty(nodes, np.uint8)
+def new_search(nodes: int, arcs: int) -> Search:
+    distance, is_wanted = np.empty(nodes), np.empty(nodes, np.uint8)
     for node in range(nodes):
-        distance[node], is_open[node], is_wanted[node] = np.inf, 1, 0
-    parent, entry = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
-    touched, candidates = np.empty(nodes + offers, np.uint32), np.empty(arcs + 1, np.uint32)
-    keys, owners = np.empty(2 * offers, np.int64), np.empty(2 * offers, np.uint32)
-    keys[0] = -1
-    return distance, is_open, is_wanted, parent, entry, touched, candidates, keys, owners
+        distance[node], is_wanted[node] = np.inf, 0
+    parent, entry, leaf_of = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
+    touched, candidates = np.empty(nodes + 1, np.uint32), np.empty(arcs + 1, np.uint32)
+    keys, owners = np.empty(4 * nodes + 4, np.int64), np.empty(4 * nodes + 4, np.uint32)
+    free = np.empty(2 * nodes + 2, np.uint32)
+    return distance, is_wanted, parent, entry, touched, candidates, keys, owners, leaf_of, free
 
 
 @inline
@@ -48,83 +45,106 @@ def settle(
 
     The touched nodes are listed in that order. It does not depend on the goals, which only end it.
     """
-    starts, neighbours, slots = arcs
-    distance, is_open, is_wanted, parent, entry, touched, candidates, keys, owners = search
-    distance_bits = distance.view(np.int64)  # non-negative floats order as their bits do, and faster
-    one, wanted, settled = uint64(1), 0, 0
+    is_wanted, wanted = search[1], 0
     for goal in goals:
         wanted += 1 - is_wanted[goal]
         is_wanted[goal] = 1
-
-    v, size = uint64(root), uint64(0)
-    distance[v] = 0.0
-    while True:
-        if is_grid or is_open[v]:
-            is_open[v], touched[uint64(settled)] = 0, v
-            settled += 1
-            wanted -= is_wanted[v]
-            if not wanted:
-                break
-            # Listing the useful arcs first replaces a mispredicted branch per arc by one per node.
-            count, arc, own = uint64(0), uint64(starts[v]), distance[v]
-            while arc < starts[v + one]:
-                candidates[count] = arc
-                if is_grid:
-                    count += is_open[neighbours[arc]]
-                else:
-                    count += uint64(own + costs[slots[arc]] < distance[neighbours[arc]])
-                arc += one
-            while count:
-                count -= one
-                u, slot = neighbours[candidates[count]], slots[candidates[count]]
-                offer = own + costs[slot]
-                if offer < distance[u]:
-                    is_open[u] = not is_grid  # with costs on cells the first offer is the best
-                    distance[u], parent[u], entry[u] = offer, v, slot
-                    size += one
-                    _push(keys, owners, size, distance_bits[u], u)
-        if not size:
-            break
-        v = _pop(keys, owners, size)
-        size -= one
-
+    search[0][root] = 0.0
+    if is_grid:
+        counts = _settle_cells(arcs, costs, root, wanted, search)
+    else:
+        counts = _settle_nodes(arcs, costs, root, wanted, search)
     for goal in goals:
         is_wanted[goal] = 0
+    return counts
+
+
+@inline
+def forget(search: Search, count: int) -> None:
+    """Undo a search in the time that it took, which on a large graph is less than a pass over the nodes."""
+    distance, touched = search[0], search[4]
+    for place in range(count):
+        distance[touched[place]] = np.inf
+
+
+@helper
+def _settle_cells(arcs: Arrays, costs: Array, root: int, wanted: int, search: Search) -> tuple[int, int]:
+    """With costs on cells, a cell's first offer is its best."""
+    (starts, neighbours, _), (distance, is_wanted, parent, _, touched, candidates, keys, owners) = arcs, search[:8]
+    distance_bits, one = distance.view(np.int64), uint64(1)
+    v, size, settled, keys[0] = uint64(root), uint64(0), 0, -1
+    while True:
+        touched[uint64(settled)] = v
+        settled, wanted = settled + 1, wanted - is_wanted[v]
+        if not wanted:
+            break
+        # Listing the useful arcs first replaces a mispredicted branch per arc by one per node.
+        count, arc, own = uint64(0), uint64(starts[v]), distance[v]
+        while arc < starts[v + one]:
+            candidates[count] = neighbours[arc]
+            count += uint64(distance[neighbours[arc]] == np.inf)
+            arc += one
+        while count:
+            count -= one
+            u = candidates[count]
+            if own + costs[u] < np.inf:
+                distance[u], parent[u] = own + costs[u], v
+                size += one
+                push(keys, owners, size, distance_bits[u], u)
+        if not size:
+            break
+        v = pop(keys, owners, size)
+        size -= one
     waiting = np.int64(size)
     for place in range(waiting):
         touched[settled + place] = owners[place + 1]
     return settled, settled + waiting
 
 
-@inline
-def forget(search: Search, count: int) -> None:
-    """Undo a search in the time that it took, which on a large graph is less than a pass over the nodes."""
-    distance, is_open, touched = search[0], search[1], search[5]
-    for place in range(count):
-        distance[touched[place]], is_open[touched[place]] = np.inf, 1
-
-
-@inline
-def _push(keys: Array, owners: Array, place: int, key: int, owner: int) -> None:
-    """Add to a binary heap that starts at index 1, with sentinels before it and below its leaves."""
-    keys[place + place] = keys[place + place + uint64(1)] = _EMPTY
-    while key < keys[place >> uint64(1)]:
-        parent = place >> uint64(1)
-        keys[place], owners[place] = keys[parent], owners[parent]
-        place = parent
-    keys[place], owners[place] = key, owner
-
-
-@inline
-def _pop(keys: Array, owners: Array, size: int) -> int:
-    least, key, owner, place = uint64(owners[1]), keys[size], owners[size], uint64(1)
-    while True:
-        child = place + place
-        child += uint64(keys[child + uint64(1)] < keys[child])
-        if keys[child] >= key:
+@helper
+def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Search) -> tuple[int, int]:
+    """A waiting node holds a leaf of the tree. The first `spare` entries of `free` are the other leaves."""
+    starts, neighbours, slots = arcs
+    distance, is_wanted, parent, entry, touched, candidates, keys, owners, leaf_of, free = search
+    distance_bits, one = distance.view(np.int64), uint64(1)
+    leaves, spare, settled = one, uint64(0), 0
+    keys[1], owners[1], leaf_of[root] = 0, root, 0
+    while keys[1] != EMPTY:
+        v = uint64(owners[1])
+        touched[uint64(settled)] = v
+        settled, wanted = settled + 1, wanted - is_wanted[v]
+        # The first new node takes over v's leaf, which spares an update of the tree.
+        vacated = free[spare] = leaf_of[v]
+        spare += one
+        if not wanted:
+            keys[leaves + vacated] = EMPTY
             break
-        keys[place], owners[place] = keys[child], owners[child]
-        place = child
-    keys[place], owners[place] = key, owner
-    keys[size] = _EMPTY
-    return least
+        count, arc, own = uint64(0), uint64(starts[v]), distance[v]
+        while arc < starts[v + one]:
+            candidates[count] = arc
+            count += uint64(own + costs[slots[arc]] < distance[neighbours[arc]])
+            arc += one
+        is_taken = False
+        while count:
+            count -= one
+            u, slot = neighbours[candidates[count]], slots[candidates[count]]
+            if not own + costs[slot] < distance[u]:  # a parallel arc was cheaper
+                continue
+            if distance[u] == np.inf:
+                if not spare:
+                    double_tree(keys, owners, np.int64(leaves))
+                    while spare < leaves:
+                        free[spare] = leaves + spare
+                        spare += one
+                    leaves += leaves
+                spare -= one
+                leaf_of[u], is_taken = free[spare], True
+            distance[u], parent[u], entry[u] = own + costs[slot], v, slot
+            set_leaf(keys, owners, leaves + leaf_of[u], distance_bits[u], u)
+        if not is_taken:
+            set_leaf(keys, owners, leaves + vacated, EMPTY, v)
+    count = uint64(settled)
+    for place in range(leaves, leaves + leaves):
+        touched[count] = owners[place]
+        count += uint64(keys[place] != EMPTY)
+    return settled, np.int64(count)
