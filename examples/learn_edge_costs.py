@@ -5,7 +5,6 @@ graph, and fit a small network so that its shortest paths are those routes.
 """
 
 import argparse
-from functools import partial
 
 import networkx as nx
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from newton_algorithms import FenchelYoungLoss, Graph, shortest_path
 from newton_losses import NewtonLoss
 
-TRIPS, BATCH = 40, 16
+BATCH = 16
 
 
 def build_town() -> nx.Graph:
@@ -24,45 +23,39 @@ def build_town() -> nx.Graph:
     return nx.relabel_nodes(town, lambda node: f"corner {node}")
 
 
-def observe(graph: Graph, streets: Tensor, days: int) -> tuple[Tensor, Tensor]:
-    """Each street's slope, mud and rain on each day, and the routes driven between the graph's ends."""
+def observe(town: Graph, streets: Tensor, days: int) -> tuple[Tensor, Tensor, Graph]:
+    """For each day: each street's slope, mud and rain, and the route driven between that day's ends."""
+    ends = torch.randint(len(town.nodes), (2, days)).tolist()
+    trips = town.between(*([town.nodes[number] for number in numbers] for numbers in ends))
     rain = torch.rand(days, 1, 1).expand(-1, len(streets), -1)
     features = torch.cat([streets.expand(days, -1, -1), rain], -1)
     slope, mud, rain = features.unbind(-1)
-    return features, shortest_path(graph.costs.float() * (1 + 3 * slope**2 + 8 * mud * rain), graph)
+    return features, shortest_path(town.costs.float() * (1 + 3 * slope**2 + 8 * mud * rain), trips), trips
 
 
 def main(steps: int) -> None:
     torch.manual_seed(0)
-    town = Graph.from_networkx(build_town(), "corner 0", "corner 1")
+    town = Graph.from_networkx(build_town())
     streets = torch.rand(len(town.edges), 2)
-    ends = torch.randperm(len(town.nodes)).view(TRIPS, 2).tolist()
-    trips = [town.between(town.nodes[source], town.nodes[target]) for source, target in ends]
-    training, unseen = trips[:30], [(trip, *observe(trip, streets, 50)) for trip in trips[30:]]
-
+    new_features, new_routes, new_trips = observe(town, streets, 500)
     slowness = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1), nn.Softplus())
 
     def predict(features: Tensor) -> Tensor:
         return town.costs.float() * (1 + slowness(features).squeeze(-1))
 
     def share_right() -> float:
-        right = [(shortest_path(predict(x), trip) == routes).all(-1) for trip, x, routes in unseen]
-        return torch.cat(right).float().mean().item()
+        return (shortest_path(predict(new_features), new_trips) == new_routes).all(-1).float().mean().item()
 
-    def loss(costs: Tensor, routes: Tensor, trip: Graph) -> Tensor:
-        return FenchelYoungLoss(partial(shortest_path, graph=trip), sigma=0.05)(costs, routes)
-
-    criterion, optimizer = NewtonLoss(loss), torch.optim.Adam(slowness.parameters(), 0.03)
+    criterion = NewtonLoss(FenchelYoungLoss(shortest_path, sigma=0.05, dims=1))
+    optimizer = torch.optim.Adam(slowness.parameters(), 0.03)
     print(f"Routes right on unseen trips, before: {share_right():.0%}")
-    for step in range(steps):
-        trip = training[step % len(training)]
-        features, routes = observe(trip, streets, BATCH)
+    for _ in range(steps):
+        features, routes, trips = observe(town, streets, BATCH)
         optimizer.zero_grad()
-        criterion(predict(features), routes, trip).backward()
+        criterion(predict(features), routes, trips).backward()
         optimizer.step()
     print(f"Routes right on unseen trips, after:  {share_right():.0%}")
-    trip, features, _ = unseen[0]
-    print(" → ".join(map(str, trip.route(shortest_path(predict(features[0]), trip)))))
+    print(" → ".join(new_trips.route(shortest_path(predict(new_features), new_trips))[0]))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_count, reduce
+from newton_losses._core.torch_private import is_concrete
 
 from ..smoothing._declaration import check_wrapper_dims
 from ..smoothing._solutions import as_label, check_excess, finite, inner, total
@@ -90,7 +91,7 @@ class RouteLoss(nn.Module):
         costs, dtype, operands = prepare(costs, graph)
         routes = as_label("routes", routes, result_shape(costs, *operands[:2]), costs)
         observed, solvable = inner(finite(costs), routes, graph.dims), costs
-        if not graph.is_acyclic:
+        if not (graph.is_acyclic or (is_concrete(costs) and costs.numel() and costs.min().item() >= 0)):
             observed, solvable = observed + total((-costs).relu(), graph.dims), costs.clamp(min=0)
         losses = observed - soft_distance(solvable, operands, check_temperature(self.temperature))
         check_excess(

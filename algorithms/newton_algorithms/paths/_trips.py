@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..smoothing._perturbed import NegativeCostError
@@ -50,7 +49,7 @@ def problem_axes(arcs: Tensor | None) -> int:
 
 def batch_shape(costs: Tensor, ends: Tensor | None, arcs: Tensor | None) -> tuple[int, ...]:
     """`ends`, if given, has as many batch axes as the costs."""
-    own = tuple(costs.shape[: -problem_axes(arcs)])
+    own = tuple(costs.shape)[: -problem_axes(arcs)]
     return own if ends is None else tuple(b if a == 1 else a for a, b in zip(own, ends.shape, strict=False))
 
 
@@ -61,13 +60,16 @@ def plan_trips(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers:
     if 0 in (strides := costs.stride()[:-dims]):
         stored = costs[tuple(slice(None) if stride else slice(1) for stride in strides)]
     rows = np.ascontiguousarray(stored.numpy(force=True))
-    if rows.size and not ((least := rows.min()) >= 0 or (topology.is_acyclic and least > -math.inf)):
+    if rows.size and not (
+        (least := np.minimum.reduce(rows, None)) >= 0 or (topology.is_acyclic and least > -math.inf)
+    ):
         raise _invalid_costs(rows, topology)
 
-    table = _numbered(rows.shape[:-dims], costs.shape[:-dims], batch).copy()
-    if ends is None:
-        table[..., SOURCE], table[..., TARGET] = numbers[-2:]
-    else:
+    table = _table(
+        rows.shape[:-dims], costs.shape[:-dims], batch, tuple(numbers[-2:]) if ends is None else (0, 0)
+    )
+    if ends is not None:
+        table = table.copy()
         given = ends.numpy(force=True)
         table[..., SOURCE : TARGET + 1] = _cell_numbers(given, *costs.shape[-2:]) if arcs is None else given
     flat = rows.reshape(math.prod(rows.shape[:-dims]), math.prod(rows.shape[-dims:]))
@@ -75,9 +77,12 @@ def plan_trips(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers:
 
 
 @lru_cache(maxsize=8)
-def _numbered(stored: tuple[int, ...], rows: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:
-    """A table without the ends. Making it takes as long as solving a small batch."""
-    table = np.zeros((*batch, 5), np.int64)
+def _table(
+    stored: tuple[int, ...], rows: tuple[int, ...], batch: tuple[int, ...], ends: tuple[int, ...]
+) -> np.ndarray:
+    """For trips with the same ends. It is kept, since making it takes as long as solving a small batch."""
+    table = np.empty((*batch, 5), np.int64)
+    table[..., SOURCE : TARGET + 1] = ends
     for column, shape in ((STORED, stored), (ROW, rows), (INDEX, batch)):
         table[..., column] = np.arange(math.prod(shape)).reshape(shape)
     return table

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
 from newton_losses._core.autograd import fused
-from newton_losses._core.torch_private import is_concrete
 
 from ._declaration import Instance, Solver, check_solver, check_wrapper_dims, declared_dims
 from ._gaps import Gaps
@@ -71,7 +70,7 @@ class FenchelYoungLoss(nn.Module):
         solver: Solver,
         *,
         maximize: bool = False,
-        sigma: float | Tensor = 0.1,
+        sigma: float | Tensor = 0.5,
         samples: int = 10,
         noise: Distribution = "normal",
         multiplicative: bool = False,
@@ -91,7 +90,7 @@ class FenchelYoungLoss(nn.Module):
         costs, dtype = promote("costs", costs)
         samples = self._sample(costs.detach(), true_solution, Instance(args, kwargs))
         epsilon, factors, gaps, dims = samples
-        losses = gaps.excess.mean(0)
+        losses = gaps.losses
 
         def definition(costs: Tensor) -> Tensor:
             """Adds zero, with the sampled gradient and Hessian."""
@@ -122,7 +121,7 @@ class FenchelYoungLoss(nn.Module):
         costs, dtype = promote("costs", costs)
         samples = self._sample(costs, true_solution, Instance(args, kwargs))
         check_wrapper_dims(self.output_dims, samples.dims)
-        losses, gradients = samples.gaps.excess.mean(0), samples.gradients()
+        losses, gradients = samples.gaps.losses, samples.gradients()
         gradient = gradients.mean(0)
 
         def factors() -> Factors:
@@ -140,8 +139,7 @@ class FenchelYoungLoss(nn.Module):
         check_real("true_solution", true_solution)
         epsilon = self._noise.draw(costs)
         perturbed, factors = self._noise.perturb(costs, epsilon)
-        is_shared = true_solution.numel() > costs.numel() and is_concrete(costs)
-        solved = solve_samples(self.solver, perturbed, instance, self._dims, may_be_sparse=is_shared)
+        solved = solve_samples(self.solver, perturbed, instance, self._dims, may_be_sparse=True)
         dims = solution_dims(costs, solved)
         truth = as_label("true_solution", true_solution, solved.outputs.shape[1:], costs)
         gaps = Gaps(perturbed, truth, solved, dims, self.maximize)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ._solutions import aligned, check_excess, finite, inner, total
+from ._solutions import aligned, check_excess, finite, inner, sample_mean, total
 from ._solving import Solved
 
 
@@ -16,12 +16,12 @@ class Gaps:
 
     Attributes:
         dense: g itself, (samples, *truth.shape), unless the solutions are sparse.
-        excess: ⟨z, g⟩, (samples, *batch).
+        losses: Each problem's ⟨z, g⟩, averaged over the samples.
     """
 
     def __init__(self, costs: Tensor, truth: Tensor, solved: Solved, dims: int, maximize: bool) -> None:
-        solutions = solved.outputs.detach()
-        costs = finite(aligned(costs.detach(), solutions.dim()))
+        solutions = solved.outputs.detach() if solved.outputs.requires_grad else solved.outputs
+        costs = finite(aligned(costs, solutions.dim()))
         self._costs, self._truth, self._solutions, self._dims = costs, truth, solutions, dims
         self._sign, self._completes = -1 if maximize else 1, solved.minimises or not maximize
         self._clamped: Tensor | None = None
@@ -35,7 +35,7 @@ class Gaps:
                 bound = truth.clamp(min=1) if self._completes else truth.clamp(max=0)
                 solutions = bound.where(self._clamped, solutions)
             self.dense = solutions - truth if maximize else truth - solutions
-        self.excess = self.inner(costs)
+        self.losses = sample_mean(self.inner(costs))
 
     def inner(self, x: Tensor) -> Tensor:
         """⟨x, g⟩ as (samples, *batch), for x of shape (samples, *costs.shape)."""
@@ -55,7 +55,7 @@ class Gaps:
 
         sense = "minimises (pass maximize=False)" if self._sign < 0 else "maximises (pass maximize=True)"
         check_excess(
-            self.excess.mean(0),
+            self.losses,
             sizes,
             f"{name}{{}} is better than the solver's solution, so the loss would be negative. Either it is no "
             f"feasible solution of that problem, or the solver {sense}, or it is a heuristic (pass exact=False).",

@@ -13,7 +13,7 @@ from newton_losses._core.autograd import Function, fused
 
 from ._declaration import Instance, Solver, check_solver
 from ._noise import Distribution, Noise
-from ._solutions import aligned
+from ._solutions import aligned, sample_mean
 from ._solving import solution_dims, solve_samples
 
 _RELATIVE_STEP = 1.0  # by default, how far a typical entry of G moves its cost, in median costs
@@ -121,9 +121,9 @@ class _Interpolated:
             if solved.nonnegative and noise is not None:  # from far below zero, no move would be noticed
                 inputs = inputs.clamp(max=0) if self.maximize and solved.minimises else inputs.clamp(min=0)
             others = solve_samples(self.solver, inputs + sign * move, instance, dims).outputs.detach()
-            return _mean((others - solutions) * (sign * inverse_step)) + 0 * incoming
+            return sample_mean((others - solutions) * (sign * inverse_step)) + 0 * incoming
 
-        found = _mean(solutions).clone(), partial(gradient, inputs, solutions)
+        found = sample_mean(solutions).clone(), partial(gradient, inputs, solutions)
         return fused(costs, found, lambda x: _Interpolation.apply(x, inputs, solutions, gradient)).to(dtype)
 
     def _move(self, costs: Tensor, direction: Tensor, dims: int) -> tuple[Tensor, Tensor | float]:
@@ -148,10 +148,6 @@ class _Interpolated:
         prices = prices.where((prices > 0) & (prices < torch.inf), torch.nan)
         reach = _RELATIVE_STEP * by_entry(prices.nanmedian(-1, keepdim=True).values.nan_to_num(1.0))
         return direction / typical.where(typical > 0, 1) * reach, typical / reach
-
-
-def _mean(samples: Tensor) -> Tensor:
-    return samples[0] if samples.shape[0] == 1 else samples.mean(0)
 
 
 class _Interpolation(Function):

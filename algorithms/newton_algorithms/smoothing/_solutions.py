@@ -24,6 +24,10 @@ def total(x: Tensor, dims: int) -> Tensor:
     return x.sum(tuple(range(-dims, 0))) if dims else x
 
 
+def sample_mean(samples: Tensor) -> Tensor:
+    return samples[0] if samples.shape[0] == 1 else samples.mean(0)
+
+
 def aligned(samples: Tensor, axes: int) -> Tensor:
     """(samples, ...) with axes of size 1 after the first, so that it has `axes` in all."""
     missing = axes - samples.dim()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from newton_losses._core.arguments import check_shape
+from newton_losses._core.torch_private import is_concrete
 
 from ._declaration import Instance, Solver, declaration_of
 from ._perturbed import NegativeCostError, Report, mark, unmark
@@ -40,14 +41,13 @@ def solve_samples(
 
     Args:
         may_clamp: Whether a solver that refuses negative costs gets them as zero.
-        may_be_sparse: Whether a declared solver may return its solutions as a sparse tensor.
+        may_be_sparse: Whether the solutions of problems that share their costs may be a sparse tensor.
     """
     declared = declaration_of(solver, inputs[0], instance)
     if declared is None:
         return _solve_each(solver, inputs, instance, dims, may_clamp)
-    outputs = declared.solve(
-        inputs.clamp(min=0) if declared.nonnegative and may_clamp else inputs, may_be_sparse
-    )
+    is_shared = may_be_sparse and declared.batch != inputs.shape[1 : -declared.dims] and is_concrete(inputs)
+    outputs = declared.solve(inputs.clamp(min=0) if declared.nonnegative and may_clamp else inputs, is_shared)
     return Solved(outputs, declared.dims if dims is None else dims, declared.nonnegative, declared.minimises)
 
 
@@ -117,6 +117,8 @@ def solution_dims(costs: Tensor, solved: Solved) -> int:
     if dims is None:
         dims = costs.dim() - 1 if 1 < costs.dim() == len(shape) else costs.dim()
     _check_dims(dims, costs)
+    if shape == costs.shape:
+        return dims
     pairs = enumerate(zip(costs.shape[::-1], shape[::-1], strict=False))
     if len(shape) < costs.dim() or any(own != size and (own != 1 or k < dims) for k, (own, size) in pairs):
         check_shape(

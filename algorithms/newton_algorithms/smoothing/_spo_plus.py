@@ -1,18 +1,20 @@
 """Predict-then-optimise: the regret of a decision, and its convex surrogate."""
 
+import math
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
+from newton_losses._core.autograd import fused
 from newton_losses._core.torch_private import is_concrete
 
-from ._declaration import Instance, Solver, check_solver, declaration_of
+from ._declaration import Instance, Solver, check_solver
 from ._gaps import Gaps
 from ._noise import displacement
 from ._solutions import aligned, as_label, check_excess, inner
-from ._solving import Solved, solution_dims, solve_samples
+from ._solving import solution_dims, solve_samples
 
 
 class SPOPlusLoss(nn.Module):
@@ -67,17 +69,42 @@ class SPOPlusLoss(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         predicted, true, dtype = _check_costs(predicted_costs, true_costs)
-        instance, fixed = Instance(args, kwargs), true.detach()
-        reflected = (2 * predicted - true).where(fixed.abs() < torch.inf, fixed)
-        solved, dims = _solve(self.solver, reflected.detach(), instance, self.output_dims, may_clamp=True)
+        instance, reflected = Instance(args, kwargs), _reflect(predicted.detach(), true.detach())[None]
+        solved = solve_samples(self.solver, reflected, instance, self.output_dims, may_be_sparse=True)
+        dims, shape = solution_dims(predicted, solved), solved.outputs.shape[1:]
         if true_solution is None:
-            true_solution = _solve(self.solver, fixed, instance, dims, may_clamp=False)[0].outputs[0]
-        truth = as_label("true_solution", true_solution, solved.outputs.shape[1:], reflected).detach()
-        gaps = Gaps(reflected[None], truth, solved, dims, self.maximize)
+            best = solve_samples(
+                self.solver, true.detach()[None], instance, dims, may_clamp=False, may_be_sparse=True
+            )
+            true_solution = best.outputs[0].detach()
+        gaps = Gaps(
+            reflected, as_label("true_solution", true_solution, shape, predicted), solved, dims, self.maximize
+        )
         if self.exact:
             gaps.check("the true costs' solution")
-        losses = gaps.excess + gaps.inner(displacement(reflected)[None])
-        return reduce(losses[0], self.reduction).to(dtype)
+
+        def definition(predicted: Tensor) -> Tensor:
+            shift = displacement(_reflect(predicted, true))
+            return reduce(gaps.losses + gaps.inner(shift[None])[0], self.reduction)
+
+        def pull_back(cotangent: Tensor) -> Tensor:
+            assert gaps.dense is not None
+            count = gaps.losses.numel() if self.reduction == "mean" else 1
+            scale = cotangent * (2 / max(count, 1))
+            return gaps.dense[0] * (scale[(..., *[None] * dims)] if scale.dim() else scale)
+
+        if true.requires_grad or gaps.losses.requires_grad or shape != predicted.shape:
+            return definition(predicted).to(dtype)
+        loss = gaps.losses.clone() if self.reduction == "none" else reduce(gaps.losses, self.reduction)
+        return fused(predicted, (loss, pull_back), definition).to(dtype)
+
+
+def _reflect(predicted: Tensor, true: Tensor) -> Tensor:
+    """2ĉ − c, but for walls."""
+    reflected = predicted + (predicted - true)
+    if is_concrete(true) and math.isfinite(true.detach().sum()):
+        return reflected
+    return reflected.where(true.abs() < math.inf, true)
 
 
 def regret(
@@ -116,8 +143,9 @@ def regret(
     check_solver(solver, dims)
     predicted, true, dtype = _check_costs(predicted_costs, true_costs)
     instance, true = Instance(args, kwargs), true.detach()
-    best, dims = _solve(solver, true, instance, dims, may_clamp=False)
-    decided = _solve(solver, predicted.detach(), instance, dims, may_clamp=True)[0]
+    best = solve_samples(solver, true[None], instance, dims, may_clamp=False, may_be_sparse=True)
+    dims = solution_dims(true, best)
+    decided = solve_samples(solver, predicted.detach()[None], instance, dims, may_be_sparse=True)
     costs = aligned(true[None], best.outputs.dim())
 
     def price(costs: Tensor, solutions: Tensor) -> Tensor:
@@ -141,27 +169,14 @@ def _check_costs(predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor, torch
     """Both in one dtype and shape. One may be shared by a batch of the other."""
     predicted, dtype = promote("predicted_costs", predicted)
     check_real("true_costs", true)
-    short, long = sorted((predicted.shape, true.shape), key=len)
-    if (
-        not short
-        or any(a != b and 1 not in (a, b) for a, b in zip(short[::-1], long[::-1], strict=False))
-        or short[-1] != long[-1]
-    ):
+    true = true.to(predicted.dtype)
+    if true.shape == predicted.shape:
+        return predicted, true, dtype
+    pairs = list(zip(predicted.shape[::-1], true.shape[::-1], strict=False))
+    if not pairs or pairs[0][0] != pairs[0][1] or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ValueError(
-            f"true_costs must have the shape of predicted_costs, {tuple(predicted.shape)}, but for shared batch "
-            f"axes; got {tuple(true.shape)}"
+            f"true_costs must have the shape of predicted_costs, {tuple(predicted.shape)}, but for shared "
+            f"batch axes; got {tuple(true.shape)}"
         )
-    predicted, true = torch.broadcast_tensors(predicted, true.to(predicted.dtype))
+    predicted, true = torch.broadcast_tensors(predicted, true)
     return predicted, true, dtype
-
-
-def _solve(
-    solver: Solver, costs: Tensor, instance: Instance, dims: int | None, *, may_clamp: bool
-) -> tuple[Solved, int]:
-    """The solutions as one sample, sparse if they share their costs, and the axes of a problem."""
-    declared = declaration_of(solver, costs, instance)
-    is_shared = (
-        declared is not None and declared.batch != costs.shape[: -declared.dims] and is_concrete(costs)
-    )
-    solved = solve_samples(solver, costs[None], instance, dims, may_clamp=may_clamp, may_be_sparse=is_shared)
-    return solved, solution_dims(costs, solved)

@@ -28,7 +28,11 @@ def path(
     ] = None,
     temperature: Annotated[
         float | None,
-        typer.Option(help="Bellman-Ford's softness.", show_default="0.1", callback=options.positive),
+        typer.Option(
+            help="Softness of route and bellman-ford.",
+            show_default="0.1; 0.02 for route",
+            callback=options.positive,
+        ),
     ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Perturbations per map.", show_default="10; 1 for imle", min=1)

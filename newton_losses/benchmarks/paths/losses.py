@@ -1,4 +1,4 @@
-"""The published ways to learn through a shortest-path solver."""
+"""The ways to learn through a shortest-path solver."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from newton_algorithms import (
     FenchelYoungLoss,
+    RouteLoss,
     SmoothedSquaredError,
     blackbox,
     imle,
@@ -24,6 +25,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "smoothed_loss": {"loss": "l2", "samples": 10, "sigma": 0.1},
     "smoothed_algorithm": {"loss": "l2", "samples": 10, "sigma": 0.1},
     "fenchel_young": {"samples": 10, "sigma": 0.1},
+    "route": {"temperature": 0.02},
     "blackbox": {"loss": "l1"},
     "imle": {"loss": "l1", "samples": 1, "sigma": 0.1},
 }
@@ -50,6 +52,8 @@ def build_loss(method: str, options: dict[str, Any], *, batch: int, sweeps: int)
     distance = DISTANCES[options.get("loss", "l1")]
     if method == "fenchel_young":
         return FenchelYoungLoss(shortest_path, **settings)
+    if method == "route":
+        return RouteLoss(dims=2, **settings)
     if method == "smoothed_algorithm" and distance is _l2:
         return SmoothedSquaredError(smoothed(shortest_path, dims=2, **settings))
     if method in ("smoothed_loss", "smoothed_algorithm"):

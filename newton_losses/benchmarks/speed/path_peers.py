@@ -67,6 +67,13 @@ class ScipyPaths:
         )[1]
 
 
+def scipy_distances(graph: Graph) -> Callable[[Tensor], np.ndarray]:
+    """Distances from some origins of a directed graph on the nodes 0, 1, ..., with no paths and no gradient."""
+    tails, heads = np.array(graph.edges, np.int32).T
+    matrix = csr_array((graph.costs.numpy(), (tails, heads)), shape=(len(graph.nodes),) * 2)
+    return lambda origins: dijkstra(matrix, indices=origins.unique().numpy())
+
+
 def unfused_soft_path(costs: Tensor, graph: Graph | Grid, steps: int, loop: str) -> Tensor:
     trips = plan_trips(costs, *graph._operands(costs))
     source, target = trips.table[0, (SOURCE, TARGET)].tolist()

@@ -1,7 +1,8 @@
-"""Shortest paths beside scipy and the unfused torch definition."""
+"""Shortest paths beside scipy, PyEPO and the unfused torch definition."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
 
@@ -9,11 +10,22 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-from newton_algorithms import FenchelYoungLoss, Graph, Grid, shortest_path, soft_shortest_path
+from newton_algorithms import (
+    FenchelYoungLoss,
+    Graph,
+    Grid,
+    RouteLoss,
+    SPOPlusLoss,
+    shortest_path,
+    soft_shortest_path,
+)
 
 from ... import NewtonLoss
 from ..paths.models import SmallCosts
-from .path_peers import PEER_LOSSES, ScipyPaths, unfused_soft_path
+from ..paths.path_task import PathTask
+from ..paths.pyepo_grid import features_and_costs, fit_linear, one_way_grid
+from ..paths.roads import BATCH, random_ends, road_network
+from .path_peers import PEER_LOSSES, ScipyPaths, scipy_distances, unfused_soft_path
 from .timing import Case, Operation
 
 _DISTINCT_BATCHES = 8  # a branch predictor learns a single small batch by heart
@@ -24,6 +36,7 @@ def cases(wide: bool) -> Iterator[Case]:
         yield from _exact_sweep()
         yield from _relaxed_sweep()
         yield from _loss_sweep()
+        yield from _road_cases(10_000, 100_000)
         return
     yield _exact("70×12×12", _costs(70, 12, 12))
     yield _exact("70×12×12", _costs(70, 12, 12), one_call=True)
@@ -32,9 +45,13 @@ def cases(wide: bool) -> Iterator[Case]:
     yield _exact("70 × graph of 1,000 nodes", _costs(70, len(graph.edges)), graph)
 
     costs, labels = _problem(70, 12, 12)
-    loss = FenchelYoungLoss(shortest_path, samples=10)
+    loss = FenchelYoungLoss(shortest_path, sigma=0.1, samples=10)
     newton = _step(NewtonLoss(loss, "hessian"), costs, labels)
     yield Case("Fenchel-Young, hessian, 70×12×12", newton, "our plain step", _step(loss, costs, labels))
+    yield from _road_cases(1000, 10_000)
+    yield from _terrain_cases()
+    if find_spec("pyepo") is not None:
+        yield from _pyepo_cases()
 
 
 def _costs(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -58,7 +75,7 @@ def _sparse_graph(nodes: int) -> Graph:
     return Graph.from_networkx(g, 0, list(nx.single_source_shortest_path_length(g, 0))[-1])
 
 
-def _each(function: Callable[[Tensor], object], batches: Tensor) -> Operation:
+def _each(function: Callable[[Any], object], batches: Iterable[Any]) -> Operation:
     inputs = cycle(batches)
     return lambda: function(next(inputs))
 
@@ -78,6 +95,73 @@ def _exact(name: str, costs: Tensor, graph: Graph | Grid | None = None, *, one_c
         "scipy, one block graph" if one_call else "scipy loop",
     )
     return Case(f"shortest_path, {name}", _each(ours, costs), peer_name, _each(peer, costs))
+
+
+def _road_cases(*sizes: int) -> Iterator[Case]:
+    smaller = None
+    for nodes in sizes:
+        roads = road_network(nodes)
+        ends = [random_ends(roads, BATCH, seed) for seed in range(_DISTINCT_BATCHES)]
+        trips = [roads.graph.between(*pairs) for pairs in ends]
+        batches = [(shortest_path(roads.times, graph, sparse=True), graph) for graph in trips]
+        costs, name = roads.graph.costs.float(), f"RouteLoss step, {BATCH} trips on {nodes:,} nodes"
+        ours = _trip_step(RouteLoss(), costs, batches)
+        origins = [pairs[0] for pairs in ends]
+        yield Case(name, ours, "scipy's Dijkstra alone", _each(scipy_distances(roads.graph), origins))
+        if nodes <= 1000:
+            sampled = _trip_step(FenchelYoungLoss(shortest_path, sigma=0.1), costs, batches)
+            yield Case(name, ours, "our Fenchel-Young", sampled)
+        if smaller is not None:
+            yield Case(name, ours, "the same on a tenth of the arcs", smaller)
+        smaller = ours
+
+
+def _trip_step(loss: Callable[..., Tensor], costs: Tensor, batches: list[tuple[Tensor, Graph]]) -> Operation:
+    return _each(lambda batch: loss(costs.detach().requires_grad_(), *batch).backward(), batches)
+
+
+def _terrain_cases() -> Iterator[Case]:
+    """The two losses take about as many steps to the same score."""
+    task, generator = PathTask(), torch.Generator().manual_seed(0)
+    model, batches = task.build_model(), [task.sample(generator) for _ in range(_DISTINCT_BATCHES)]
+    priced = [(model(tiles).detach(), labels) for tiles, labels in batches]
+
+    def steps(loss: Callable[..., Tensor]) -> tuple[Operation, Operation]:
+        return (
+            _each(lambda batch: loss(batch[0].detach().requires_grad_(), batch[1]).backward(), priced),
+            _each(lambda batch: loss(model(batch[0]), batch[1]).backward(), batches),
+        )
+
+    ours, peers = steps(RouteLoss(0.02)), steps(FenchelYoungLoss(shortest_path, sigma=0.1))
+    for name, own, peer in zip(("terrain", "terrain, with its model"), ours, peers, strict=True):
+        yield Case(f"RouteLoss step, {name}", own, "our Fenchel-Young", peer)
+
+
+def _pyepo_cases() -> Iterator[Case]:
+    """Both sides get the true solutions beforehand, and the same model, optimiser and batches."""
+    from pyepo.func import SPOPlus, perturbedFenchelYoung
+
+    from ..paths.pyepo_peer import CompiledGridModel
+
+    for side, epochs in ((5, 4), (20, 1)):
+        grid = one_way_grid(side)
+        solver, model = partial(shortest_path, graph=grid), CompiledGridModel(grid)
+        features, costs = features_and_costs(1000 if side == 5 else 256, len(grid.edges), seed=0)
+        paths, spo_plus = solver(costs), SPOPlusLoss(solver)
+        fit = partial(fit_linear, features=features, seed=0, epochs=epochs)
+        stored = costs, paths, (costs * paths).sum(1, keepdim=True)
+        yield Case(
+            f"SPO+ training, PyEPO's {side}×{side} grid",
+            partial(fit, lambda p, c, w, loss=spo_plus: loss(p, c, true_solution=w), labels=stored[:2]),
+            "PyEPO, compiled solver",
+            partial(fit, SPOPlus(model), labels=stored),
+        )
+        yield Case(
+            f"Fenchel-Young training, PyEPO's {side}×{side} grid",
+            partial(fit, FenchelYoungLoss(solver), labels=[paths]),
+            "PyEPO, compiled solver",
+            partial(fit, perturbedFenchelYoung(model), labels=[paths]),
+        )
 
 
 def _exact_sweep() -> Iterator[Case]:

@@ -75,3 +75,22 @@ def test_variance_reduction_reduces_variance():
         return y.grad.var(0).sum()
 
     assert max(map(spread, ["baseline", "leave_one_out", "antithetic"])) < spread("none") / 2
+
+
+def test_a_tensor_gives_each_entry_its_own_noise():
+    sigma = torch.tensor([0.5, 1.0, 1.5], dtype=torch.float64)
+    estimate = smoothed(lambda y: y.sum(-1) > 0, sigma=sigma)
+    assert_estimates(estimate, lambda y: ndtr(y.sum() / sigma.norm()), Y, (0.004, 0.008, 0.03))
+
+
+def test_multiplicative_noise_is_log_normal():
+    def exact(costs):  # E max(z₀ − z₁, 0), by Margrabe's formula
+        spread = 0.5 * math.sqrt(2)
+        above = (costs[0] / costs[1]).log() / spread + spread / 2
+        return costs[0] * ndtr(above) - costs[1] * ndtr(above - spread)
+
+    costs, options = Y[:2] + 1.5, {"sigma": 0.5, "multiplicative": True}
+    loss = FenchelYoungLoss(cheapest, **options)
+    assert_estimates(lambda c: loss(c, TRUTH[:2].expand_as(c)), exact, costs, (0.006, 0.005, 0.01))
+    estimate = smoothed(lambda z: (z[:, 0] - z[:, 1]).relu(), **options)
+    assert_estimates(estimate, exact, costs, (0.006, 0.01, 0.025))

@@ -115,4 +115,4 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: Options, outputs:
 
         for place in range(settled):
             rank[order[place]] = _UNSETTLED
-        forget(search, touched)
+        forget(search[0], search[4], touched)

@@ -19,7 +19,11 @@ def new_search(nodes: int, arcs: int) -> Search:
     distance, is_wanted = np.empty(nodes), np.empty(nodes, np.uint8)
     for node in range(nodes):
         distance[node], is_wanted[node] = np.inf, 0
-    parent, entry, leaf_of = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
+    parent, entry, leaf_of = (
+        np.empty(nodes, np.uint32),
+        np.empty(nodes, np.uint32),
+        np.empty(nodes, np.uint32),
+    )
     touched, candidates = np.empty(nodes + 1, np.uint32), np.empty(arcs + 1, np.uint32)
     keys, owners = np.empty(4 * nodes + 4, np.int64), np.empty(4 * nodes + 4, np.uint32)
     free = np.empty(2 * nodes + 2, np.uint32)
@@ -60,9 +64,8 @@ def settle(
 
 
 @inline
-def forget(search: Search, count: int) -> None:
+def forget(distance: Array, touched: Array, count: int) -> None:
     """Undo a search in the time that it took, which on a large graph is less than a pass over the nodes."""
-    distance, touched = search[0], search[4]
     for place in range(count):
         distance[touched[place]] = np.inf
 
@@ -70,7 +73,10 @@ def forget(search: Search, count: int) -> None:
 @helper
 def _settle_cells(arcs: Arrays, costs: Array, root: int, wanted: int, search: Search) -> tuple[int, int]:
     """With costs on cells, a cell's first offer is its best."""
-    (starts, neighbours, _), (distance, is_wanted, parent, _, touched, candidates, keys, owners) = arcs, search[:8]
+    (starts, neighbours, _), (distance, is_wanted, parent, _, touched, candidates, keys, owners) = (
+        arcs,
+        search[:8],
+    )
     distance_bits, one = distance.view(np.int64), uint64(1)
     v, size, settled, keys[0] = uint64(root), uint64(0), 0, -1
     while True:

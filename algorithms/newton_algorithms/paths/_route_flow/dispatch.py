@@ -6,7 +6,6 @@ flows, shaped like the costs. Either is differentiated further along each of `di
 
 import math
 
-import torch
 from torch import Tensor
 
 from newton_losses._core.operators import define_operator

@@ -31,6 +31,7 @@ def test_terrain_is_patchy_repeatable_and_must_be_learned():
         ({"method": "bellman_ford", "loop": "while", "loss": "l1"}, "none"),
         ({"method": "smoothed_algorithm", "loss": "l1"}, "hessian"),
         ({"method": "fenchel_young", "samples": 3}, "hessian"),
+        ({"method": "route"}, "hessian"),
     ],
 )
 def test_every_method_learns(options, curvature):
