@@ -3,8 +3,8 @@
 A small network prices each cell from a picture of the maze. Nothing tells it that walls are closed, or that a
 move costs the same everywhere.
 
-The file holds, for `train`, `validation` and `test`: `*_free` (mazes, height, width), True where a cell can be
-entered, and `*_goal` (mazes, 2). The MP mazes as prepared for Neural A* (Yonetani et al., 2021) have that
+The file holds, for `train`, `validation` and `test`: `*_free` (mazes, height, width), True where a cell can
+be entered, and `*_goal` (mazes, 2). The MP mazes as prepared for Neural A* (Yonetani et al., 2021) have that
 content. Without a file, mazes are generated.
 """
 
@@ -74,17 +74,15 @@ def main(file: Path | None, epochs: int) -> None:
         nn.Conv2d(1, 8, 3, padding=1, padding_mode="replicate"), nn.ReLU(), nn.Conv2d(8, 1, 1), nn.Softplus()
     )
     criterion, optimizer = RouteLoss(temperature=0.01), torch.optim.Adam(model.parameters(), 0.01)
-    print(f"Optimal paths on validation mazes, before: {share_optimal(model, data['validation']):.1%}")
+    print(f"Optimal on validation mazes, before: {share_optimal(model, data['validation']):.1%}")
     for epoch in range(1, epochs + 1):
         for mazes, goals, starts, routes in DataLoader(data["train"], BATCH, shuffle=True):
             optimizer.zero_grad()
             # The routes of one maze share its costs, and by leaving from its goal they share one search.
             criterion(model(mazes.float()), routes, Grid(source=goals, target=starts)).backward()
             optimizer.step()
-        print(
-            f"Optimal paths on validation mazes, epoch {epoch}: {share_optimal(model, data['validation']):.1%}"
-        )
-    print(f"Optimal paths on test mazes: {share_optimal(model, data['test']):.1%}")
+        print(f"Optimal on validation mazes, epoch {epoch}: {share_optimal(model, data['validation']):.1%}")
+    print(f"Optimal on test mazes: {share_optimal(model, data['test']):.1%}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Predict, then optimise, on PyEPO's grid.
 
 A linear model predicts the costs of 40 arcs from five features, though the true costs are not linear in them.
-Training for the decision gives cheaper paths than training for the costs. If pyepo is installed, its own losses
-train the same model on the same data.
+Training for the decision gives cheaper paths than training for the costs. If pyepo is installed, its own
+losses train the same model on the same data.
 """
 
 import argparse

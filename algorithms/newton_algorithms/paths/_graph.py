@@ -19,7 +19,7 @@ Ends = Hashable | list[Any] | np.ndarray | Tensor
 
 
 class Graph:
-    """A fixed set of edges, and the ends of the paths over them. Costs come per call, in the order of `edges`.
+    """A fixed set of edges, and the ends of paths over them. Costs come per call, in the order of `edges`.
 
     Args:
         edges: (tail, head) pairs of any hashable labels; further items, such as a key, are ignored. An array
@@ -162,7 +162,7 @@ class Graph:
         return f"Graph({size}, from {self.source!r} to {self.target!r})" if self._pair else f"Graph({size})"
 
     def _cheapest_edges(self, tails: np.ndarray, heads: np.ndarray, costs: Tensor) -> np.ndarray:
-        """The edge for each move, or −1. Of equally cheap ones it is the first, which the solver takes too."""
+        """The edge for each move, or −1. Of equally cheap ones it is the first, as for the solver."""
         self._check_costs(costs)
         starts, neighbours, slots = graph_topology(self._arcs, self._sizes).entering
         first, last = starts[heads].astype(np.int64), starts[heads + 1].astype(np.int64)

@@ -15,7 +15,7 @@ class Operands(NamedTuple):
     """A `Graph` or a `Grid` in the types that an operator can take.
 
     Attributes:
-        ends: Each problem's own, as (..., 2) node numbers or (..., 4) rows and columns. None if all share one.
+        ends: Each problem's own, as (..., 2) node numbers or (..., 4) rows and columns. None if shared.
         arcs: The result of `pack_graph`. None on a grid.
         numbers: A graph's counts of nodes and arcs and whether it is directed, or a grid's neighbours. Any
             shared ends follow.

@@ -49,7 +49,7 @@ class FenchelYoungLoss(nn.Module):
         sigma: The noise's scale, in units of cost: a number, or a tensor that broadcasts to the costs.
         samples: Perturbations per problem.
         noise: "normal", or "gumbel" shifted to mean zero.
-        multiplicative: Whether z = costs · exp(∓σε − σ²/2), which keeps each cost's sign (Dalle et al., 2022).
+        multiplicative: Whether z = costs · exp(∓σε − σ²/2), which keeps each sign (Dalle et al., 2022).
         generator: The source of the noise. By default torch's own.
         dims: How many trailing axes of the costs make one problem. Our solvers tell us. Otherwise the first
             axis is the batch, unless it is the only one.

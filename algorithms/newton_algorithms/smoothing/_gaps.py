@@ -57,6 +57,7 @@ class Gaps:
         check_excess(
             self.losses,
             sizes,
-            f"{name}{{}} is better than the solver's solution, so the loss would be negative. Either it is no "
-            f"feasible solution of that problem, or the solver {sense}, or it is a heuristic (pass exact=False).",
+            f"{name}{{}} is better than the solver's solution, so the loss would be negative. Either it is "
+            f"no feasible solution of that problem, or the solver {sense}, or it is a heuristic (pass "
+            "exact=False).",
         )

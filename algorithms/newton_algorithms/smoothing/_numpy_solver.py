@@ -68,8 +68,9 @@ class _NumpySolver:
                 pairs = list(zip(batch, x.shape, strict=False))
                 if x.dim() < len(batch) or any(a != b and 1 not in (a, b) for a, b in pairs):
                     raise ValueError(
-                        f"argument {name!r} has shape {tuple(x.shape)}, but a tensor holds data for each problem "
-                        f"and must start with the batch axes {own}. Pass shared data as a NumPy array."
+                        f"argument {name!r} has shape {tuple(x.shape)}, but a tensor holds data for each "
+                        f"problem and must start with the batch axes {own}. Pass shared data as a NumPy "
+                        "array."
                     )
                 batch = tuple(b if a == 1 else a for a, b in pairs)
         solve = partial(self._solve_samples, batch, Instance(args, kwargs))

@@ -17,7 +17,8 @@ class SmoothedSquaredError(nn.Module):
     """‖solver(y) − target‖², summed over each problem: "smoothing the algorithm".
 
     Writing that expression yourself gives the same numbers. This class hands `NewtonLoss` the Hessian from a
-    few matrix products, in place of one backward pass per entry of y. Arguments after `target` go on to the solver.
+    few matrix products, in place of one backward pass per entry of y.
+    Arguments after `target` go on to the solver.
 
     Args:
         solver: The result of `smoothed`, called with `dims`.

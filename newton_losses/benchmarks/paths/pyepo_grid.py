@@ -32,7 +32,7 @@ def features_and_costs(count: int, arcs: int, seed: int, degree: int = 6) -> tup
 def fit_linear(
     loss: Callable[..., Tensor], features: Tensor, labels: Sequence[Tensor], seed: int, epochs: int = EPOCHS
 ) -> nn.Module:
-    """Train a plain linear model on `loss(predicted_costs, *labels)`. The first label is shaped like costs."""
+    """Train a linear model on `loss(predicted_costs, *labels)`. The first label is shaped like costs."""
     torch.manual_seed(seed)
     model, order = nn.Linear(FEATURES, labels[0].shape[1]), torch.Generator().manual_seed(seed)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)

@@ -13,7 +13,7 @@ from ..._core.simd import Array
 
 @jit
 def _cheapest_path(costs: Array, tails: Array, heads: Array) -> tuple[Array, float]:
-    """One sweep over arcs that are listed after all the arcs into their tails. The last node is the target."""
+    """One sweep, as each arc is listed after all those into its tail. The last node is the target."""
     distance, entry = np.full(heads[-1] + 1, np.inf), np.empty(heads[-1] + 1, np.int64)
     distance[0] = 0.0
     for arc in range(len(costs)):

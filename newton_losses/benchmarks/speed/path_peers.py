@@ -68,7 +68,7 @@ class ScipyPaths:
 
 
 def scipy_distances(graph: Graph) -> Callable[[Tensor], np.ndarray]:
-    """Distances from some origins of a directed graph on the nodes 0, 1, ..., with no paths and no gradient."""
+    """Only the distances from some origins, in a directed graph on the nodes 0, 1, ..."""
     tails, heads = np.array(graph.edges, np.int32).T
     matrix = csr_array((graph.costs.numpy(), (tails, heads)), shape=(len(graph.nodes),) * 2)
     return lambda origins: dijkstra(matrix, indices=origins.unique().numpy())

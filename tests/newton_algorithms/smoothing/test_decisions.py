@@ -1,4 +1,4 @@
-"""Predict-then-optimise: SPO+, regret, maximisers, data for each instance, and recovery from negative costs."""
+"""SPO+, regret, maximisers, data for each instance, and recovery from negative costs."""
 
 import math
 from functools import partial

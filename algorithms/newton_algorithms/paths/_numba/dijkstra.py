@@ -1,4 +1,4 @@
-"""Exact paths for a batch of trips. Dijkstra's search, or on an acyclic graph one sweep, runs from the target."""
+"""Exact paths for a batch of trips, found from the target by a search or, if acyclic, by one sweep."""
 
 import math
 
@@ -11,7 +11,7 @@ from newton_losses._core.launcher import Kernel, count_workers, tasks_of
 from newton_losses._core.simd import Arrays
 
 from .._trips import INDEX, SOURCE, STORED, TARGET, Trips
-from .search import end_of_group, forget, new_search, settle
+from .search import end_of_group, forget, load_costs, new_search, settle
 
 # In place of a number of moves.
 _UNREACHABLE, _NO_ROOM = -1, -2
@@ -46,6 +46,7 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool]
     search = new_search(len(starts) - 1, len(neighbours))
     distance, parent, entry, touched = search[0], search[2], search[3], search[4]
     tasks, size, room = tasks_of(worker, workers, len(table)), costs.shape[1], places.shape[1]
+    loaded, loaded_row = np.empty(max(size, len(slots))), -1
     first, listed = tasks.start, 0
     while first < tasks.stop:
         last = end_of_group(table, first, tasks.stop, TARGET)
@@ -56,7 +57,7 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool]
             earliest = latest = np.int64(rank[target])
             for trip in range(first, last):
                 earliest = min(earliest, np.int64(rank[table[trip, SOURCE]]))
-            distance[target], touched[0], reached = 0.0, target, 1 + latest - earliest
+            distance[target], touched[0], reached = 0.0, target, int(1 + latest - earliest)
             for step in range(1, reached):
                 u = touched[uint64(step)] = order[uint64(latest - step)]
                 arc, stop, least = uint64(starts[u]), uint64(starts[u + uint64(1)]), np.inf
@@ -66,10 +67,13 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool]
                     best, least = max(best, arc * uint64(offer <= least)), min(least, offer)
                     arc += uint64(1)
                 if least < np.inf:
-                    distance[u], parent[u], entry[u] = least, neighbours[best], slots[best]
+                    distance[u], parent[u], entry[u] = least, neighbours[best], best
         else:
+            if table[first, STORED] != loaded_row:
+                loaded_row = table[first, STORED]
+                load_costs(costs[row], slots, is_grid, loaded)
             sources = table[first:last, SOURCE]
-            reached = settle((starts, neighbours, slots), costs[row], is_grid, target, sources, search)[1]
+            reached = settle((starts, neighbours, slots), loaded, is_grid, target, sources, search)[1]
 
         for trip in range(first, last):
             index, v = table[trip, INDEX], uint64(table[trip, SOURCE])
@@ -78,7 +82,7 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[bool, bool]
                 continue
             count = 0
             while v != target or is_grid:
-                slot = v if is_grid else uint64(entry[v])
+                slot = v if is_grid else uint64(slots[entry[v]])
                 if not sparse:
                     masks[uint64(index), slot] = 1
                 elif listed + count < room:

@@ -1,13 +1,15 @@
 """The passes of route flow over the arcs that are kept for one source.
 
-A node is known here by its place in the order. `heads` counts the nodes from which kept arcs lead to a target,
-without the source. They are listed from the last to the first.
+A node is known here by its place in the order. `heads` counts the nodes from which kept arcs lead to a
+target, without the source. They are listed from the last to the first.
 """
 
 import numpy as np
 
 from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Arrays
+
+from .prefetch import prefetch
 
 # By place: whether it leads to a target. By head: its place and its first arc. By arc: the place of its tail,
 # its slot in the costs, and the probability that flow at its head came through it.
@@ -36,17 +38,21 @@ def keep_arcs(
         if origin < rank[target] < len(rank):
             is_needed[rank[target]], latest = 1, max(latest, np.int64(rank[target]))
     heads, count = 0, np.uint64(0)
-    for place in range(latest, origin, -1):
+    for step in range(latest - origin):
+        place = np.uint64(latest - step)
         if not is_needed[place]:
             continue
-        places[heads], firsts[heads], v = place, count, order[place]
+        places[np.uint64(heads)], firsts[np.uint64(heads)], v = place, count, order[place]
         heads += 1
-        for arc in range(starts[v], starts[v + 1]):  # without a branch, which would be mispredicted
-            tail = np.int64(rank[neighbours[arc]])
-            is_kept = (origin <= tail) & (tail < place)
+        for arc in range(starts[v], starts[v + np.uint32(1)]):
+            u = neighbours[arc]
+            tail = np.uint64(rank[u])
+            is_kept = (np.uint64(origin) <= tail) & (tail < place)  # a branch on it would be mispredicted
             tails[count], slots[count] = tail, all_slots[arc]
-            is_needed[np.uint64(tail if is_kept else place)] = 1
+            is_needed[max(min(tail, place), np.uint64(origin))] = 1
             count += np.uint64(is_kept)
+            prefetch(neighbours, starts[u])
+            prefetch(all_slots, starts[u])
         is_needed[place] = 0
     is_needed[origin], firsts[heads] = 0, count
     return heads
@@ -59,15 +65,17 @@ def weigh_arcs(
     """From the source on, find each node's V and the probabilities of its arcs."""
     _, places, firsts, tails, slots, probability = routes
     sharpness = 1 / temperature
+    for a in range(firsts[heads]):  # a loop of its own lets the scattered loads overlap
+        probability[a] = costs[slots[a]]
     for head in range(heads - 1, -1, -1):
         arcs, least, total = range(firsts[head], firsts[head + 1]), np.inf, 0.0
         if len(arcs) == 1:  # most nodes of a road network
             a, v = firsts[head], places[head]
-            level[v], multiplicity[v] = level[tails[a]] + costs[slots[a]], multiplicity[tails[a]]
+            level[v], multiplicity[v] = level[tails[a]] + probability[a], multiplicity[tails[a]]
             probability[a] = 1.0
             continue
         for a in arcs:
-            probability[a] = offer = level[tails[a]] + costs[slots[a]]
+            probability[a] = offer = level[tails[a]] + probability[a]
             least = min(least, offer)
         for a in arcs:
             gap = (probability[a] - least) * sharpness  # NaN where every offer is infinite
@@ -130,7 +138,7 @@ def carry_slopes(
     negligible: float,
     results: Array,
 ) -> None:
-    """`carry_flow` by the product rule. It adds the flow's derivative along all the directions to `results`."""
+    """`carry_flow` by the product rule. It adds the derivative along all the directions to `results`."""
     _, places, firsts, tails, slots, probability = routes
     sharpness, is_second = 1 / temperature, directions.shape[1] == 2
     for head in range(heads):

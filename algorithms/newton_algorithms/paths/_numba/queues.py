@@ -1,7 +1,7 @@
 """Two priority queues of nodes. Their keys are the bits of non-negative floats, which order alike and faster.
 
-Grids use the binary heap, whose way of breaking ties decides the benchmark's labels. Graphs use the tournament
-tree, which can lower a key, and whose loop has a fixed length and so no branch to mispredict.
+Grids use the binary heap, whose way of breaking ties decides the benchmark's labels. Graphs use the
+tournament tree, which can lower a key, and whose loop has a fixed length and so no branch to mispredict.
 """
 
 import numpy as np

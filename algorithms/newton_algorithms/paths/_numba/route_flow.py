@@ -1,4 +1,4 @@
-"""Route flow on the host, in float64. Trips that share their costs and their source share the first passes."""
+"""Route flow on the host, in float64. Trips with the same costs and source share the first passes."""
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from newton_losses._core.simd import Arrays
 
 from .._trips import INDEX, ROW, SOURCE, STORED, TARGET, Trips
 from .flow_passes import carry_flow, carry_slopes, find_slopes, keep_arcs, new_routes, weigh_arcs
-from .search import end_of_group, forget, new_search, settle
+from .search import end_of_group, forget, load_costs, new_search, settle
 
 # Whether it is a grid, the temperature, and the size below which a flow would be subnormal in the result.
 Options = tuple[bool, float, float]
@@ -65,13 +65,16 @@ def _solve(worker: int, workers: int, inputs: Arrays, options: Options, outputs:
             rank[node] = _UNSETTLED
 
     tasks = tasks_of(worker, workers, len(table))
-    first = tasks.start
+    first, loaded, loaded_row = tasks.start, np.empty(max(nodes, arcs)), -1
     while first < tasks.stop:
         last = end_of_group(table, first, tasks.stop, SOURCE)
         row, source, targets = costs[table[first, STORED]], table[first, SOURCE], table[first:last, TARGET]
         settled = touched = 0
         if not is_acyclic:
-            settled, touched = settle(leaving, row, is_grid, source, targets, search)
+            if table[first, STORED] != loaded_row:
+                loaded_row = table[first, STORED]
+                load_costs(row, leaving[2], is_grid, loaded)
+            settled, touched = settle(leaving, loaded, is_grid, source, targets, search)
             for place in range(settled):
                 rank[order[place]] = place
         heads = keep_arcs(entering, order, rank, source, targets, routes)

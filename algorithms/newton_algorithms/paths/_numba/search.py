@@ -7,10 +7,11 @@ from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Arrays
 
 from .._trips import STORED
+from .prefetch import prefetch
 from .queues import EMPTY, double_tree, pop, push, set_leaf
 
-# By node: its distance, whether it is wanted, and the node and the cost through which it was reached. Then the
-# nodes that were touched, and room for the useful arcs, the queue's keys and owners, and the tree's bookkeeping.
+# By node: its distance, whether it is wanted, and the node and the arc through which it was reached. Then the
+# touched nodes, the useful arcs, the queue's keys and owners, each node's leaf, and the free leaves.
 Search = tuple[Array, Array, Array, Array, Array, Array, Array, Array, Array, Array]
 
 
@@ -28,6 +29,17 @@ def new_search(nodes: int, arcs: int) -> Search:
     keys, owners = np.empty(4 * nodes + 4, np.int64), np.empty(4 * nodes + 4, np.uint32)
     free = np.empty(2 * nodes + 2, np.uint32)
     return distance, is_wanted, parent, entry, touched, candidates, keys, owners, leaf_of, free
+
+
+@inline
+def load_costs(row: Array, slots: Array, is_grid: bool, costs: Array) -> None:
+    """Copy a problem's costs in the order in which `settle` reads them: by cell, or else by arc."""
+    if is_grid:
+        for cell in range(len(row)):
+            costs[cell] = row[cell]
+    else:
+        for arc in range(len(slots)):
+            costs[arc] = row[slots[arc]]
 
 
 @inline
@@ -101,7 +113,7 @@ def _settle_cells(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
             break
         v = pop(keys, owners, size)
         size -= one
-    waiting = np.int64(size)
+    waiting = int(np.int64(size))
     for place in range(waiting):
         touched[settled + place] = owners[place + 1]
     return settled, settled + waiting
@@ -110,7 +122,7 @@ def _settle_cells(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
 @helper
 def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Search) -> tuple[int, int]:
     """A waiting node holds a leaf of the tree. The first `spare` entries of `free` are the other leaves."""
-    starts, neighbours, slots = arcs
+    starts, neighbours, _ = arcs
     distance, is_wanted, parent, entry, touched, candidates, keys, owners, leaf_of, free = search
     distance_bits, one = distance.view(np.int64), uint64(1)
     leaves, spare, settled = one, uint64(0), 0
@@ -128,13 +140,14 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
         count, arc, own = uint64(0), uint64(starts[v]), distance[v]
         while arc < starts[v + one]:
             candidates[count] = arc
-            count += uint64(own + costs[slots[arc]] < distance[neighbours[arc]])
+            count += uint64(own + costs[arc] < distance[neighbours[arc]])
             arc += one
         is_taken = False
         while count:
             count -= one
-            u, slot = neighbours[candidates[count]], slots[candidates[count]]
-            if not own + costs[slot] < distance[u]:  # a parallel arc was cheaper
+            arc = uint64(candidates[count])
+            u = neighbours[arc]
+            if not own + costs[arc] < distance[u]:  # a parallel arc was cheaper
                 continue
             if distance[u] == np.inf:
                 if not spare:
@@ -145,7 +158,9 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
                     leaves += leaves
                 spare -= one
                 leaf_of[u], is_taken = free[spare], True
-            distance[u], parent[u], entry[u] = own + costs[slot], v, slot
+                prefetch(neighbours, starts[u])
+                prefetch(costs, starts[u])
+            distance[u], parent[u], entry[u] = own + costs[arc], v, arc
             set_leaf(keys, owners, leaves + leaf_of[u], distance_bits[u], u)
         if not is_taken:
             set_leaf(keys, owners, leaves + vacated, EMPTY, v)
@@ -153,4 +168,4 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
     for place in range(leaves, leaves + leaves):
         touched[count] = owners[place]
         count += uint64(keys[place] != EMPTY)
-    return settled, np.int64(count)
+    return settled, int(np.int64(count))

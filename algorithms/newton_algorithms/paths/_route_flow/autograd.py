@@ -1,4 +1,4 @@
-"""Gives torch the derivatives of route flow. V's are symmetric, so each is the operator with one more direction."""
+"""Route flow's derivatives. V's are symmetric, so each is the operator with one more direction."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +44,11 @@ def soft_distance(costs: Tensor, operands: Operands, temperature: float) -> Tens
         return definition(costs)
     fixed, dims = costs.detach(), problem_axes(arcs)
     ones = fixed.new_ones(batch_shape(costs, ends, arcs))
-    values, flows = evaluate(fixed, ends, ones, None, arcs, numbers, temperature)
+    values, flows = evaluate(fixed, operands, ones, None, temperature)
 
     def pull_back(weights: Tensor) -> Tensor:
         """The flows at hand serve if the trips that share costs weigh alike, as under a mean or a sum."""
+        assert flows is not None
         first = weights[tuple(slice(size) for size in costs.shape[:-dims])]
         if first.shape == weights.shape or (weights.numel() and (weights == first).all()):
             return first[(..., *[None] * dims)] * flows

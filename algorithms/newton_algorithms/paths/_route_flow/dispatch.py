@@ -11,6 +11,7 @@ from torch import Tensor
 from newton_losses._core.operators import define_operator
 
 from ..._backends import kernels
+from .._topology import Operands
 from .._trips import batch_shape, plan_trips, problem_axes
 from . import definition
 
@@ -18,17 +19,11 @@ _KERNEL_DIRECTIONS = 2
 
 
 def evaluate(
-    costs: Tensor,
-    ends: Tensor | None,
-    weights: Tensor | None,
-    directions: Tensor | None,
-    arcs: Tensor | None,
-    numbers: list[int],
-    temperature: float,
+    costs: Tensor, operands: Operands, weights: Tensor | None, directions: Tensor | None, temperature: float
 ) -> tuple[Tensor, Tensor | None]:
     """Both results. Ordering the nodes is work for the host, so the kernel serves every device."""
-    trips = plan_trips(costs, ends, arcs, numbers)
-    shape = math.prod(costs.shape[: -problem_axes(arcs)]), trips.costs.shape[1]
+    trips = plan_trips(costs, *operands)
+    shape = math.prod(costs.shape[: -problem_axes(operands.arcs)]), trips.costs.shape[1]
     count = 0 if directions is None else directions.shape[-1]
     along = costs.new_empty(*shape, 0) if directions is None else directions.reshape(*shape, count)
     flat_weights = None if weights is None else weights.reshape(len(trips.table))
@@ -58,7 +53,7 @@ def _run(
     numbers: list[int],
     temperature: float,
 ) -> Tensor:
-    values, gradient = evaluate(costs, ends, weights, directions, arcs, numbers, temperature)
+    values, gradient = evaluate(costs, Operands(ends, arcs, numbers), weights, directions, temperature)
     return values if gradient is None else gradient
 
 
