@@ -12,6 +12,7 @@ nav:
   - migrating-sorting.md
   - paths.md
   - solvers.md
+  - migrating-pyepo.md
   - linalg.md
   - stability.md
   - benchmarks.md

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._backends import kernels
 from ._edges import Weight, as_labels, networkx_costs, read_edges, scipy_edges
 from ._masks import build_masks
-from ._topology import Operands, graph_topology, pack_graph
+from ._topology import Operands, graph_topology, local_order, pack_graph
 from ._trips import plan_trips
 
 # One node's label, or a list, array or tensor with a label for each problem.
@@ -64,10 +64,13 @@ class Graph:
             np.ones(len(self.edges)) if costs is None else costs, dtype=torch.float64
         )
         self._check_costs(self.costs)
-        self._numbers = {label: number for number, label in enumerate(self.nodes)}
 
-        numbered = np.array([self._numbers[label] for label in labels], np.int64).reshape(-1, 2)
-        packed, self._sizes = pack_graph(len(self.nodes), numbered, self.directed)
+        places = {label: place for place, label in enumerate(self.nodes)}
+        pairs = np.array([places[label] for label in labels], np.int64).reshape(-1, 2)
+        order = local_order(len(self.nodes), pairs)
+        self._labels = [self.nodes[place] for place in order.tolist()]
+        self._numbers = {label: number for number, label in enumerate(self._labels)}
+        packed, self._sizes = pack_graph(len(self.nodes), np.argsort(order)[pairs], self.directed)
         self._arcs = torch.from_numpy(packed)
         self.is_acyclic = graph_topology(self._arcs, self._sizes).is_acyclic
         self._set_ends(source, target)
@@ -150,7 +153,7 @@ class Graph:
         slots = self._cheapest_edges(visits[moves], visits[moves + 1], self.costs if costs is None else costs)
         if (slots < 0).any():
             move = moves[slots.argmin()]
-            tail, head = self.nodes[visits[move]], self.nodes[visits[move + 1]]
+            tail, head = self._labels[visits[move]], self._labels[visits[move + 1]]
             raise ValueError(f"no edge leads from {tail!r} to {head!r} in route {owners[move]}")
         shape = len(numbered), len(self.edges)
         return build_masks(owners[moves] * shape[1] + slots, shape, sparse=sparse)
@@ -180,7 +183,7 @@ class Graph:
     def _routes(self, marks: np.ndarray, pairs: np.ndarray) -> list[Any]:
         if marks.ndim > 1:
             return [self._routes(*problem) for problem in zip(marks, pairs, strict=True)]
-        source, target = (self.nodes[number] for number in pairs)
+        source, target = (self._labels[number] for number in pairs)
         links: dict[Hashable, list[Hashable]] = {}
         marked = marks.nonzero()[0].tolist()
         for tail, head, *_ in (self.edges[slot] for slot in marked):

@@ -90,9 +90,13 @@ class RouteLoss(nn.Module):
     def _losses(self, costs: Tensor, routes: Tensor, graph: Graph | Grid) -> tuple[Tensor, torch.dtype]:
         costs, dtype, operands = prepare(costs, graph)
         routes = as_label("routes", routes, result_shape(costs, *operands[:2]), costs)
-        observed, solvable = inner(finite(costs), routes, graph.dims), costs
-        if not (graph.is_acyclic or (is_concrete(costs) and costs.numel() and costs.min().item() >= 0)):
-            observed, solvable = observed + total((-costs).relu(), graph.dims), costs.clamp(min=0)
+        if _is_ordinary(costs):  # the usual case needs none of the guards, nor their gradients
+            observed, solvable = inner(costs, routes, graph.dims), costs
+        elif graph.is_acyclic:
+            observed, solvable = inner(finite(costs), routes, graph.dims), costs
+        else:
+            observed = inner(finite(costs), routes, graph.dims) + total((-costs).relu(), graph.dims)
+            solvable = costs.clamp(min=0)
         losses = observed - soft_distance(solvable, operands, check_temperature(self.temperature))
         check_excess(
             losses,
@@ -103,3 +107,11 @@ class RouteLoss(nn.Module):
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
+
+
+def _is_ordinary(costs: Tensor) -> bool:
+    """Whether the costs are known to be finite and at least zero."""
+    if not is_concrete(costs) or not costs.numel():
+        return False
+    least, most = costs.detach().aminmax()
+    return least.item() >= 0 and most.item() < torch.inf

@@ -9,6 +9,7 @@ from torch import Tensor
 _SIDES = ((-1, 0), (0, -1), (0, 1), (1, 0))
 _CORNERS = ((-1, -1), (-1, 1), (1, -1), (1, 1))
 _NO_NODES = np.empty(0, np.uint32)
+NODES_IN_CACHE = 2**13  # a larger graph's search would wait for memory
 
 
 class Operands(NamedTuple):
@@ -75,6 +76,17 @@ def _topological_order(leaving: Adjacency) -> np.ndarray:
             if not unmet[head]:
                 order.append(head)
     return np.array(order, np.uint32) if len(order) == len(unmet) else _NO_NODES
+
+
+def local_order(nodes: int, edges: np.ndarray) -> np.ndarray:
+    """The nodes in an order that keeps neighbours close in memory, where the graph is too large to cache."""
+    if nodes <= NODES_IN_CACHE:
+        return np.arange(nodes)
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    links = csr_array((np.ones(len(edges)), tuple(edges.T.astype(np.int32))), shape=(nodes, nodes))
+    return reverse_cuthill_mckee(links)
 
 
 def pack_graph(nodes: int, edges: np.ndarray, directed: bool) -> tuple[np.ndarray, list[int]]:

@@ -44,7 +44,7 @@ def as_label(name: str, label: Tensor, shape: tuple[int, ...], costs: Tensor) ->
         label = label if is_dense else label.to_dense()
     elif not is_dense or (is_concrete(label) and not label.requires_grad):
         label = label.to_dense() if not is_dense and label.dense_dim() else label
-        label = label.to_sparse_coo().coalesce()
+        label = (label if label.is_sparse else label.to_sparse_coo()).coalesce()
     return label.to(costs)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 
 import networkx as nx
 import numpy as np
@@ -80,6 +81,15 @@ def test_sparse_paths_equal_dense_ones_however_long():
     maps, grid = torch.rand(3, 1, 5, 5), Grid(target=torch.randint(5, (4, 2)))
     for problem in ((line.costs, line), (maps, grid)):
         assert torch.equal(shortest_path(*problem, sparse=True).to_dense(), shortest_path(*problem))
+
+
+def test_a_large_graph_keeps_its_labels():
+    nodes = torch.randperm(9000).tolist()
+    line = Graph(pairwise(nodes), nodes=range(9000)).between(nodes[5], nodes[8])
+    path = shortest_path(line.costs, line)
+    assert path.nonzero().flatten().tolist() == [5, 6, 7]
+    assert line.route(path) == nodes[5:9]
+    assert torch.equal(line.mask(nodes[5:9]).double(), path)
 
 
 @pytest.mark.parametrize("name", ["route", "fenchel-young", "spo+", "regret"])

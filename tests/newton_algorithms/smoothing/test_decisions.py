@@ -263,3 +263,28 @@ def test_a_loss_that_would_be_negative_names_its_causes():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(15,), (3, 15)])
+@pytest.mark.parametrize("curvature", ["fisher", "hessian"])
+def test_the_wrapper_passes_trips_on(curvature, shape):
+    trips, (costs, true) = PETERSEN.between([0, 1, 2], [7, 8, 9]), torch.randn(2, *shape).double().exp()
+    for loss, label in (
+        (FenchelYoungLoss(shortest_path, dims=1), shortest_path(true, trips, sparse=True)),
+        (SPOPlusLoss(shortest_path, dims=1), true),
+    ):
+        expected = gradient(loss, costs, label, trips)
+        assert expected.any()
+        assert_close(1e9 * gradient(NewtonLoss(loss, curvature, 1e9), costs, label, trips), expected)
+
+
+@pytest.mark.parametrize("method", ["spo+", "blackbox"])
+def test_compiles_whole_with_each_trips_ends(method):
+    trips, (costs, true) = PETERSEN.between([0, 1, 2], [7, 8, 9]), torch.rand(2, 3, 15)
+    spo_plus, path = SPOPlusLoss(shortest_path), blackbox(shortest_path)
+
+    def loss(costs):
+        return spo_plus(costs, true, trips) if method == "spo+" else (path(costs, trips) * true).sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_close(gradient(compiled, costs), gradient(loss, costs))

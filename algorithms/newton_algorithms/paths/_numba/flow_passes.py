@@ -9,6 +9,7 @@ import numpy as np
 from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Arrays
 
+from .._topology import NODES_IN_CACHE
 from .prefetch import prefetch
 
 # By place: whether it leads to a target. By head: its place and its first arc. By arc: the place of its tail,
@@ -51,8 +52,9 @@ def keep_arcs(
             tails[count], slots[count] = tail, all_slots[arc]
             is_needed[max(min(tail, place), np.uint64(origin))] = 1
             count += np.uint64(is_kept)
-            prefetch(neighbours, starts[u])
-            prefetch(all_slots, starts[u])
+            if len(rank) > NODES_IN_CACHE:
+                prefetch(neighbours, starts[u])
+                prefetch(all_slots, starts[u])
         is_needed[place] = 0
     is_needed[origin], firsts[heads] = 0, count
     return heads

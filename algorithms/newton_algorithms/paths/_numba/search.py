@@ -6,6 +6,7 @@ from numba import uint64
 from newton_losses._core.launcher import helper, inline
 from newton_losses._core.simd import Array, Arrays
 
+from .._topology import NODES_IN_CACHE
 from .._trips import STORED
 from .prefetch import prefetch
 from .queues import EMPTY, double_tree, pop, push, set_leaf
@@ -13,6 +14,8 @@ from .queues import EMPTY, double_tree, pop, push, set_leaf
 # By node: its distance, whether it is wanted, and the node and the arc through which it was reached. Then the
 # touched nodes, the useful arcs, the queue's keys and owners, each node's leaf, and the free leaves.
 Search = tuple[Array, Array, Array, Array, Array, Array, Array, Array, Array, Array]
+
+_PREFETCH_LAG = 8
 
 
 @helper
@@ -119,6 +122,13 @@ def _settle_cells(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
     return settled, settled + waiting
 
 
+@inline
+def _outer_arcs(start: int, stop: int) -> tuple[int, int]:
+    """A node's first and last arc, or any other arc if it has none."""
+    last = max(uint64(stop), uint64(1)) - uint64(1)
+    return min(uint64(start), last), last
+
+
 @helper
 def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Search) -> tuple[int, int]:
     """A waiting node holds a leaf of the tree. The first `spare` entries of `free` are the other leaves."""
@@ -126,6 +136,8 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
     distance, is_wanted, parent, entry, touched, candidates, keys, owners, leaf_of, free = search
     distance_bits, one = distance.view(np.int64), uint64(1)
     leaves, spare, settled = one, uint64(0), 0
+    recent, turn = np.zeros(_PREFETCH_LAG, np.uint32), uint64(0)
+    is_large = len(distance) > NODES_IN_CACHE
     keys[1], owners[1], leaf_of[root] = 0, root, 0
     while keys[1] != EMPTY:
         v = uint64(owners[1])
@@ -149,7 +161,8 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
             u = neighbours[arc]
             if not own + costs[arc] < distance[u]:  # a parallel arc was cheaper
                 continue
-            if distance[u] == np.inf:
+            is_new = distance[u] == np.inf
+            if is_new:
                 if not spare:
                     double_tree(keys, owners, np.int64(leaves))
                     while spare < leaves:
@@ -158,8 +171,15 @@ def _settle_nodes(arcs: Arrays, costs: Array, root: int, wanted: int, search: Se
                     leaves += leaves
                 spare -= one
                 leaf_of[u], is_taken = free[spare], True
-                prefetch(neighbours, starts[u])
-                prefetch(costs, starts[u])
+            if is_new and is_large:
+                # Fetch u's arcs, and what lies at the far ends of an earlier node's, which have now arrived.
+                earlier, recent[turn], turn = recent[turn], u, (turn + one) % uint64(_PREFETCH_LAG)
+                for outer in _outer_arcs(starts[u], starts[u + one]):
+                    prefetch(neighbours, outer)
+                    prefetch(costs, outer)
+                for outer in _outer_arcs(starts[earlier], starts[earlier + one]):
+                    prefetch(distance, neighbours[outer])
+                    prefetch(starts, neighbours[outer])
             distance[u], parent[u], entry[u] = own + costs[arc], v, arc
             set_leaf(keys, owners, leaves + leaf_of[u], distance_bits[u], u)
         if not is_taken:
