@@ -13,6 +13,7 @@ nav:
   - migrating-sorting.md
   - paths.md
   - solvers.md
+  - migrating-pyepo.md
   - linalg.md
   - stability.md
   - benchmarks.md

@@ -14,7 +14,8 @@ FUNCTIONS = {
     "softmax loss": lambda x: RankingLoss("soft_sort")(x, x.detach().flip(-1)),
     "projection": lambda x: soft_rank(x, "projection"),
     "dijkstra": lambda x: shortest_path(x) * x,
-    "bellman-ford": soft_shortest_path,
+    "bellman-ford": lambda x: soft_shortest_path(x, loop="for"),
+    "route flow": soft_shortest_path,
     "eigensolver": lambda x: sqrtm(x @ x.mT, ridge=1.0),
 }
 
