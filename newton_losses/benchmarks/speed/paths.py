@@ -26,7 +26,7 @@ from ..paths.path_task import PathTask
 from ..paths.pyepo_grid import features_and_costs, fit_linear, one_way_grid
 from ..paths.roads import BATCH, random_ends, road_network
 from .path_peers import PEER_LOSSES, ScipyPaths, scipy_distances, unfused_soft_path
-from .timing import Case, Operation
+from .timing import RUN, Case, Operation, from_the_start
 
 _DISTINCT_BATCHES = 8  # a branch predictor learns a single small batch by heart
 
@@ -82,6 +82,10 @@ def _each(function: Callable[[Any], object], batches: Iterable[Any]) -> Operatio
 
 def _step(loss: Callable[..., Tensor], batches: Tensor, labels: Tensor) -> Operation:
     return _each(lambda costs: loss(costs.detach().requires_grad_(), labels).backward(), batches)
+
+
+def _fresh_step(build: Callable[[], Any], curvature: str, batches: Tensor, labels: Tensor) -> Operation:
+    return _step(build() if curvature == "none" else NewtonLoss(build(), curvature), batches, labels)
 
 
 def _squared(path: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -214,13 +218,16 @@ def _loss_sweep() -> Iterator[Case]:
         for method, (build, peer_loss, curvatures) in PEER_LOSSES.items():
             peer = _step(partial(peer_loss, ScipyPaths(Grid(), costs[0])), costs, labels)
             for curvature in curvatures:
-                loss = build() if curvature == "none" else NewtonLoss(build(), curvature)
-                yield Case(
+                name, start = (
                     f"{method}, {curvature}, {batch}×{side}×{side}",
-                    _step(loss, costs, labels),
-                    "plain step on scipy",
-                    peer,
+                    partial(_fresh_step, build, curvature, costs, labels),
                 )
+                if curvature == "hessian":
+                    yield Case(
+                        f"{name}, mean of {RUN}", from_the_start(start), "plain step on scipy", peer, RUN
+                    )
+                else:
+                    yield Case(name, start(), "plain step on scipy", peer)
 
     model, (costs, labels) = SmallCosts(), _problem(100, 15, 15)
     tiles = torch.randint(256, (100, 15, 15, 8, 8, 3), dtype=torch.uint8)
