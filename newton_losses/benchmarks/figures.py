@@ -33,7 +33,7 @@ def figure(
 def use_log_scale(panel: Any) -> None:
     panel.set_yscale("log", nonpositive="mask")
     panel.yaxis.set_major_formatter("{x:g}")  # the default writes powers as mathematics
-    panel.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] == "3" else "")
+    panel.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "25" else "")
 
 
 def draw_curves(path: Path, title: str, runs: Mapping[str, Run]) -> None:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..figures import figure, use_log_scale
 from ..task import ERROR
 from .runner import Outcome, validation_score
@@ -50,7 +52,8 @@ def _draw_curves(path: Path, part: str, cells: list[list[Outcome]]) -> None:
                 steps, values = curve(runs, "step").max(0) / outcome.arm.length, curve(runs, runs[0].metric)
                 mean, radius = values.mean(0), confidence_radius(values)
                 panel.plot(steps, mean, dashes, color=colour, label=outcome.arm.label)
-                panel.fill_between(steps, mean - radius, mean + radius, color=colour, alpha=0.1, linewidth=0)
+                lowest = np.maximum(mean - radius, values.min(0) / 2)  # a log scale cannot show zero
+                panel.fill_between(steps, lowest, mean + radius, color=colour, alpha=0.1, linewidth=0)
                 panel.set(title=outcome.cell.label, xlabel="step", ylabel=runs[0].metric)
             if runs[0].metric == ERROR:
                 use_log_scale(panel)
