@@ -1,13 +1,14 @@
 """Weights on the ranks. Each maps ranks from 1, and a list's length, to rising weights."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-RankWeights = Callable[[Tensor, Tensor | int], Tensor]
+
+class RankWeights(Protocol):
+    def __call__(self, ranks: Tensor, length: Tensor | int) -> Tensor: ...
 
 
 def own_rank(ranks: Tensor, length: Tensor | int) -> Tensor:
