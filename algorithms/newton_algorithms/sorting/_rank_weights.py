@@ -1,5 +1,6 @@
 """Weights on the ranks. Each maps ranks from 1, and a list's length, to rising weights."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class RankWeights(Protocol):
+class RankWeights(Hashable, Protocol):
     def __call__(self, ranks: Tensor, length: Tensor | int) -> Tensor: ...
 
 
