@@ -17,10 +17,13 @@ def define_operator(
     """Define an operator from an annotated function, whose empty outputs `fake` makes.
 
     Its first `batched` arguments are tensors with leading batch axes, or None. With none, `vmap` loops.
+    Each of our operators reads numbers on the host or advances Python state, which the replay of a CUDA
+    graph would skip. Its tag makes the compiler leave it out of such graphs.
     `torch.library.custom_op` would do, but its first call spends a second importing the compiler.
     """
     qualified = f"newton_losses::{name}"
-    torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
+    schema = torch.library.infer_schema(function, mutates_args=())
+    torch.library.define(qualified, schema, tags=(torch.Tag.cudagraph_unsafe,))
     torch.library.impl(qualified, "default", function)
     torch.library.register_fake(qualified, fake)
     operator = getattr(torch.ops.newton_losses, name).default

@@ -29,8 +29,9 @@ class Operation:
         self.name = "rank" if weigh is own_rank and self.method.has_own_ranks else name
 
     def factor(self, temperature: Tensor, like: Tensor) -> Tensor:
-        """The factor on the scores that has the effect of this temperature; NaN if that is negative."""
-        return torch.exp(-self.method.temperature_power(self.name) * temperature.reshape(()).to(like).log())
+        """The factor on the scores that has the effect of this temperature; NaN unless it is positive."""
+        log = temperature.reshape(()).to(like).log().nan_to_num(torch.nan, torch.nan, torch.nan)
+        return torch.exp(-self.method.temperature_power(self.name) * log)
 
     def apply(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The result for non-empty lists (B, n). Padding gets 0."""
@@ -53,9 +54,10 @@ class Operation:
         if (kernel := kernels("sorting", lists.x.device.type).get((type(self.method), self.name))) is None:
             return None
         check_memory(self.method, self.name, lists.x, fused=True)
-        result, pull_back = kernel(self.method, self.name, lists.x, lists.count, *weights)
-        if lists.items is None:
-            return result, pull_back
+        found = kernel(self.method, self.name, lists.x, lists.count, *weights)
+        if found is None or lists.items is None:
+            return found
+        result, pull_back = found
         if self.name == "sort":
             return result, lambda cotangent: lists.to_items(pull_back(cotangent))
         return lists.to_items(result), lambda cotangent: lists.to_items(pull_back(lists.to_slots(cotangent)))

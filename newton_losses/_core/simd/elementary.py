@@ -1,7 +1,5 @@
 """Elementary functions of lanes. The C library's take one number at a time."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +8,7 @@ from llvmlite import ir
 from ..launcher import inline
 from . import Vector
 from .lanes import WIDTH, lane, lanewise, llvm_function, where
-
-LN2 = math.log(2)
-_ERFCX_PIVOT = 3.0
+from .polynomials import ARCTAN_RATIO, ERFCX_PIVOT, ERFCX_RATIO, EXPM1_RATIO, LN2, Polynomial
 
 absolute, log, rint, sqrt = map(llvm_function, ("fabs", "log", "rint", "sqrt"))
 largest = lanewise(lambda builder, x, info: x.type(float(info.max)))
@@ -41,31 +37,18 @@ def _exponent_bits(builder: Any, x: Any, info: np.finfo) -> Any:
     return builder.fsub(builder.bitcast(bits, x.type), offset)
 
 
-def _polynomial(function: Callable[[Any], Any], degrees: dict[int, int]) -> Any:
-    """Interpolate `function` on [−1, 1] while compiling, at the degree listed for the lanes' bits."""
-
+def _evaluator(polynomial: Polynomial) -> Any:
     def emit(builder: Any, x: Any, info: np.finfo) -> Any:
-        chebyshev = np.polynomial.chebyshev
-        *lower, leading = chebyshev.cheb2poly(chebyshev.chebinterpolate(function, degrees[info.bits]))
-        total = x.type(float(leading))
-        for coefficient in reversed(lower):
+        total, *lower = map(x.type, polynomial.coefficients(info.bits))
+        for coefficient in lower:
             product = builder.fmul(total, x, flags=("contract",))
-            total = builder.fadd(product, x.type(float(coefficient)), flags=("contract",))
+            total = builder.fadd(product, coefficient, flags=("contract",))
         return total
 
     return lanewise(emit)
 
 
-def _scaled_erfcx(t: Any) -> Any:
-    from scipy.special import erfcx
-
-    x = _ERFCX_PIVOT * (1 + t) / (1 - t)
-    return erfcx(x) * (x + _ERFCX_PIVOT)
-
-
-_expm1_ratio = _polynomial(lambda t: np.expm1(t * LN2 / 2) / t, {32: 5, 64: 11})
-_arctan_ratio = _polynomial(lambda t: np.arctan(np.sqrt((t + 1) / 2)) / np.sqrt((t + 1) / 2), {32: 9, 64: 19})
-_erfcx_ratio = _polynomial(_scaled_erfcx, {32: 10, 64: 22})
+_expm1_ratio, _arctan_ratio, _erfcx_ratio = map(_evaluator, (EXPM1_RATIO, ARCTAN_RATIO, ERFCX_RATIO))
 
 
 @inline
@@ -112,8 +95,8 @@ def arctan(x: Vector) -> Vector:
 @inline
 def erfcx(x: Vector) -> Vector:
     """exp(x²)·erfc(x), for x ≥ 0."""
-    inverse = 1 / (x + _ERFCX_PIVOT)
-    return _erfcx_ratio((x - _ERFCX_PIVOT) * inverse) * inverse
+    inverse = 1 / (x + ERFCX_PIVOT)
+    return _erfcx_ratio((x - ERFCX_PIVOT) * inverse) * inverse
 
 
 @inline

@@ -10,9 +10,10 @@ from numba import types
 
 from ..launcher import inline
 from . import Vector
-from .elementary import LN2, binary_exponent, exp, log, power_of_two, smallest_exact, split_exp
+from .elementary import binary_exponent, exp, log, power_of_two, smallest_exact, split_exp
 from .lanes import where
 from .pairs import Pair, either, split
+from .polynomials import LN2
 
 _ZERO_EXPONENT = -1e300
 

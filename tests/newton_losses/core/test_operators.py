@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
+import newton_algorithms  # noqa: F401  (it registers its operators)
 from newton_losses._core.operators import define_operator
 
 
@@ -19,3 +20,8 @@ def test_an_operator_is_one_step_for_every_transform():
     assert_close(torch.vmap(shift, (0, None, None))(x, None, table), x + table[0])
     assert_close(torch.compile(lambda x: shift(x, by, table), backend="eager", fullgraph=True)(x), x + by)
     assert shift(x.to("meta"), None, table.to("meta")).shape == x.shape
+
+
+def test_no_operator_is_recorded_in_a_cuda_graph():
+    names = ("redirect", "decompose", "iterate", "shortest_path", "route_flow", "bellman_ford")
+    assert all(torch.Tag.cudagraph_unsafe in getattr(torch.ops.newton_losses, x).default.tags for x in names)

@@ -120,7 +120,7 @@ class ListLoss(nn.Module):
         if mask is None or self.reduction != "mean":
             return None
         if not is_readable(mask):
-            return len(mask) / mask.any(1).sum(dtype=dtype).clamp(min=1)
+            return mask.any(1).mean(dtype=dtype).clamp(min=1 / len(mask)).reciprocal()
         counted = int(mask.any(1).count_nonzero())
         return None if counted in (0, len(mask)) else len(mask) / counted
 
@@ -164,7 +164,7 @@ class ListLoss(nn.Module):
             return None
         loss = self
         if isinstance(self.temperature, Tensor):
-            if self.temperature.requires_grad:
+            if self.temperature.requires_grad or not is_readable(self.temperature):
                 return None
             loss = copy.copy(self)
             vars(loss)["temperature"] = self.temperature.item()

@@ -9,9 +9,9 @@ from newton_losses._core.autograd import Linearised, with_own_gradient
 
 from ..._backends import kernels
 from .._memory import check_memory
-from .._methods import Temperature, require_matrix
+from .._methods import Method, Temperature, require_matrix
 from .._methods._distributions import LOG_ZERO, log_sum_exp
-from .._padding import Lists, masked, pack
+from .._padding import Lists, left_out, masked, pack
 from ._list_loss import IGNORE_INDEX, ListLoss, fused_by
 
 
@@ -34,6 +34,24 @@ def _group_means(weights: Tensor, groups: Tensor) -> Tensor:
     """As (B, group, 1). Group n, of the padding, is dropped."""
     members = groups.unsqueeze(1) == torch.arange(groups.shape[1], device=groups.device).unsqueeze(1)
     return (members * weights.unsqueeze(1)).sum(2, keepdim=True) / members.sum(2, keepdim=True).clamp(min=1)
+
+
+def cross_entropy_definition(method: Method, arguments: Lists, weights: Tensor | None = None) -> Tensor:
+    """Each list's `RankingLoss`, in torch."""
+    (scores, labels, mask), n = arguments, arguments[0].shape[1]
+    check_memory(method, "loss", scores, fused=False)
+    lists, absent = pack(scores, left_out(scores, mask))
+    x, count, labels, real = lists.x, lists.count, lists.to_slots(labels), ~absent
+    # A group is named by its first rank, which is the number of lower labels. Padding is in group n.
+    lower = (labels.unsqueeze(1) < labels.unsqueeze(2)) & real.unsqueeze(1)
+    groups = lower.sum(2).masked_fill(absent, n)
+    right = groups.sort(1)[0].unsqueeze(1) == torch.arange(n, device=x.device).unsqueeze(1)
+    log_mass = method.log_mass(x, count, groups)
+    terms = with_own_gradient(log_mass, lambda log_mass: _log_likelihoods(log_mass, right))
+    terms = terms if weights is None else terms * _group_means(lists.to_slots(weights), groups)
+    graded, unknown = (groups % n).any(1), (real & (x + labels).isnan()).any(1)
+    scale = -graded.to(x.dtype) / count.squeeze(1).clamp(min=1) ** 2
+    return terms.sum((1, 2)) * scale.masked_fill(unknown, math.nan)
 
 
 def cross_entropy(loss: ListLoss, lists: Lists, order: int, scale: float) -> tuple | None:
@@ -83,23 +101,10 @@ class RankingLoss(ListLoss):
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
-        method, n = self._operation("log_mass").method, scores.shape[1]
-        check_memory(method, "loss", scores, fused=False)
-        lists, absent = pack(scores, masked(scores.isinf(), mask, True))
-        x, count, labels, real = lists.x, lists.count, lists.to_slots(labels), ~absent
-        # A group is named by its first rank, which is the number of lower labels. Padding is in group n.
-        lower = (labels.unsqueeze(1) < labels.unsqueeze(2)) & real.unsqueeze(1)
-        groups = lower.sum(2).masked_fill(absent, n)
-        right = groups.sort(1)[0].unsqueeze(1) == torch.arange(n, device=x.device).unsqueeze(1)
-        log_mass = method.log_mass(x, count, groups)
-        terms = with_own_gradient(log_mass, lambda log_mass: _log_likelihoods(log_mass, right))
-        terms = terms if weights is None else terms * _group_means(lists.to_slots(weights), groups)
-        graded, unknown = (groups % n).any(1), (real & (x + labels).isnan()).any(1)
-        scale = -graded.to(x.dtype) / count.squeeze(1).clamp(min=1) ** 2
-        return terms.sum((1, 2)) * scale.masked_fill(unknown, math.nan)
+        return cross_entropy_definition(self._operation("log_mass").method, (scores, labels, mask), weights)
 
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None, *weights: Tensor) -> Tensor:
         if isinstance(self.temperature, Tensor):
-            mask = masked(~scores.isinf(), mask, False)
+            mask = ~left_out(scores, mask)
             scores = masked(scores, mask) * self._operation("log_mass").factor(self.temperature, scores)
         return super()._reduced(scores, labels, mask, *weights)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._methods import Temperature
-from .._padding import Lists, masked
+from .._padding import Lists, left_out
 from ._list_loss import IGNORE_INDEX, Derivatives, fused_by
 from ._ranking import RankingLoss, cross_entropy
 
@@ -80,5 +80,5 @@ class RobustRankingLoss(RankingLoss):
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
-        counts = masked(~scores.isinf(), mask, False).sum(1).to(scores.dtype)
+        counts = (~left_out(scores, mask)).sum(1).to(scores.dtype)
         return _level_off(super()._losses(scores, labels, mask, weights), _knee(counts))

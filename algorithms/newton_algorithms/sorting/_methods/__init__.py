@@ -42,7 +42,7 @@ def choose_method(
     if isinstance(temperature, Tensor):
         if temperature.numel() != 1:
             raise ValueError(f"temperature must hold one number; got shape {tuple(temperature.shape)}")
-        if is_concrete(temperature):
+        if temperature.is_cpu and is_concrete(temperature):  # elsewhere a bad one gives NaN, with no stall
             check_positive("temperature", temperature.item())
         temperature = 1.0
     check_positive("temperature", temperature)

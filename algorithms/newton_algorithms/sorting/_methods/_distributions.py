@@ -12,6 +12,8 @@ from newton_losses._core.autograd import Linearised
 
 PHI_OFFSET = 1e-10
 LOG_ZERO = -1e30  # −inf would give NaN gradients
+# Kernels cap a thin tail's argument here. Beyond, float64 cannot add up the tails' exponents exactly.
+GAUSSIAN_LIMIT, LOGISTIC_LIMIT = 1e6, 1e12
 
 
 def log_sum_exp(x: Tensor, dim: int) -> Tensor:

@@ -25,12 +25,10 @@ def partners(network: str, wires: Tensor) -> tuple[Tensor, Tensor]:
         partner = (((wires + too_short) ^ 1) - too_short).relu_()
     else:
         # A stage mirrors each block onto itself, then halves it again and again.
-        layers = [
-            (2 ** (stage - step) if step else 2 ** (stage + 1) - 1, 2**stage)
-            for stage in range(bitonic_stages(len(wires)))
-            for step in range(stage + 1)
-        ]
-        flips, too_short = torch.tensor(layers, device=wires.device).split(1, 1)
+        stages = bitonic_stages(len(wires))
+        stage, step = torch.tril_indices(stages, stages, device=wires.device).unsqueeze(2)
+        too_short = 2**stage
+        flips = torch.where(step == 0, 2 * too_short - 1, too_short >> step)
         partner = wires ^ flips
     return partner, partner.maximum(wires).maximum(too_short)
 

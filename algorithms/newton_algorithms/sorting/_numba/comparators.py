@@ -1,4 +1,4 @@
-"""The sweeps over a sorting network that all its kernels ratio. Each lane holds another list.
+"""The sweeps over a sorting network that all its kernels share. Each lane holds another list.
 
 A comparator sees the gap d = b − a between its wires. It keeps the part α = F(d/τ) of each wire and swaps
 the rest, for the values and for any column of numbers that travels with them.
@@ -17,7 +17,7 @@ from newton_losses._core.simd.extended import exp_like, lift, plain
 from newton_losses._core.simd.lanes import WIDTH, where, zeros
 
 from .._methods import Network
-from .._methods._distributions import DISTRIBUTIONS, PHI_OFFSET
+from .._methods._distributions import DISTRIBUTIONS, GAUSSIAN_LIMIT, LOGISTIC_LIMIT, PHI_OFFSET
 from .._methods._wiring import comparator_table
 
 CODES = {name: code for code, name in enumerate(DISTRIBUTIONS)}
@@ -71,16 +71,15 @@ def _tail(distribution: int, v: Vector, one: Vector) -> tuple[Vector, Vector, Ve
         far, t = v > 0.25, 1 / v
         tail, density = where(far, t * 0.0625, 0.5 - v), where(far, t * t * 0.0625, 1)
         return lift(tail, one), lift(density, one), where(far, -2 * t, 0)
-    # Past the limits below, sums of extended exponents would no longer be whole numbers.
     if distribution == _GAUSSIAN:
-        v = np.minimum(v, 1e6)
+        v = np.minimum(v, GAUSSIAN_LIMIT)
         gaussian = exp_like(-0.5 * v * v, one)
         return (
             gaussian * lift(0.5 * erfcx(v * 0.5**0.5), one),
             gaussian * lift(0 * v + math.tau**-0.5, one),
             0 - v,
         )
-    odds = exp_like(0 - np.minimum(v, 1e12), one)
+    odds = exp_like(0 - np.minimum(v, LOGISTIC_LIMIT), one)
     head = 1 / (1 + plain(odds))
     return odds * lift(head, one), odds * lift(head * head, one), 1 - 2 * head
 

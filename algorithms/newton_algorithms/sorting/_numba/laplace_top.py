@@ -12,7 +12,7 @@ from torch import Tensor
 from newton_losses._core.autograd import Linearised
 from newton_losses._core.launcher import Kernel, as_array, count_workers, helper, inline, tasks_of
 from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.elementary import LN2
+from newton_losses._core.simd.polynomials import LN2
 
 from .._methods import Laplace
 from .._methods._distributions import LOG_ZERO

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from newton_losses._core.launcher import as_array, inline, jit
 from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.elementary import LN2
 from newton_losses._core.simd.lanes import zeros
+from newton_losses._core.simd.polynomials import LN2
 
 from .lists import read_labels
 from .order import argsort
