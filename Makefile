@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Test workers that spin on each other's cores run many times slower.
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+ON_GPU := PYTHONPATH=.:algorithms:$$PYTHONPATH $(or $(GPU_PYTHON),$(BIN)/python) -m
 
 # The oldest torch that we allow, and the newest that we test.
 TORCH_VERSIONS := 2.11 2.14
 
-.PHONY: demo test test-versions docs
+.PHONY: demo test test-versions gpu docs
 
 demo: .venv/plot.installed
 	$(BIN)/newton-losses demo
@@ -21,6 +22,11 @@ test: .venv/dev.installed
 test-versions: $(TORCH_VERSIONS:%=.venv/torch-%/installed)
 	set -e; for version in $(TORCH_VERSIONS); do $(ONE_THREAD) .venv/torch-$$version/bin/pytest -q -n 2; done
 
+# GPU_PYTHON names an interpreter that already has a GPU build of torch, our requirements, pytest, pytest-xdist and hypothesis.
+gpu: $(if $(GPU_PYTHON),,.venv/dev.installed)
+	$(ONE_THREAD) $(ON_GPU) pytest -q -n 4 --cuda -m gpu tests/test_gpu.py tests/newton_algorithms/sorting
+	$(ON_GPU) newton_losses speed --device cuda
+
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict
 
@@ -33,6 +39,6 @@ $(BIN)/python:
 
 .venv/torch-%/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
-	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt "torch==$*.*" --editable ".[dev]"
 	touch $@

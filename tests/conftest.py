@@ -1,3 +1,8 @@
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,6 +18,71 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="run the tests that are marked gpu on CUDA")
+
+
+def pytest_configure(config):
+    if not config.getoption("cuda"):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError(f"--cuda needs a GPU, and torch {torch.__version__} sees none")
+
+
+def pytest_collection_modifyitems(items):
+    """Only the sorting networks have a second back end."""
+
+    def is_idle(item):
+        options = getattr(getattr(item, "callspec", None), "params", {})
+        is_network = "network" not in options and ("odd_even" in item.name or "bitonic" in item.name)
+        return options.get("backend") == "triton" and not is_network
+
+    items[:] = [item for item in items if not is_idle(item)]
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton_device(request, monkeypatch):
+    """Makes CUDA the default device, or else sends CPU tensors a GPU's way, to Triton's interpreter."""
+    if find_spec("triton") is None:
+        pytest.skip("Triton is for Linux")
+    from newton_algorithms._backends import kernels
+    from newton_algorithms.sorting._triton import check, dispatch
+
+    monkeypatch.setattr(dispatch, "verdicts", check.Verdicts())
+    if request.config.getoption("cuda"):
+        with torch.device("cuda"):
+            yield torch.empty(0).device
+        return
+    if version("triton").startswith("3.6."):
+        pytest.skip("this Triton's interpreter cannot loop under NumPy 2.4")
+    for key, kernel in {**kernels("sorting", "cuda"), "pack": lambda x, mask: None}.items():
+        monkeypatch.setitem(kernels("sorting", "cpu"), key, kernel)
+    with np.errstate(all="ignore"):  # a kernel computes both sides of a choice
+        yield torch.device("cpu")
+
+
+@pytest.fixture
+def trusted_kernels(triton_device, monkeypatch):
+    """No check comes first, so the definition cannot stand in for a wrong kernel."""
+    from newton_algorithms.sorting._triton import blocks, dispatch, network_loss, network_operators
+
+    monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)
+    if triton_device.type == "cpu":  # the interpreter's time goes by the number of programs
+        for module in (network_loss, network_operators):
+            monkeypatch.setattr(
+                module,
+                "choose_block",
+                lambda n, **options: blocks.choose_block(n, **options)._replace(tasks=128),
+            )
+
+
+@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.gpu)])
+def backend(request):
+    """Repeats a test whose id names a sorting network on the Triton kernels."""
+    if request.param == "triton":
+        request.getfixturevalue("trusted_kernels")

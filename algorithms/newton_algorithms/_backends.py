@@ -5,7 +5,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-BACKENDS = {("sorting", "cpu"): ".sorting._numba", ("paths", "cpu"): ".paths._numba"}
+BACKENDS = {
+    ("sorting", "cpu"): ".sorting._numba",
+    ("sorting", "cuda"): ".sorting._triton",  # torch calls ROCm's devices "cuda" too
+    ("paths", "cpu"): ".paths._numba",
+}
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from newton_algorithms import soft_permutation, soft_rank, soft_sort, soft_topk
 from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS, Network
 from newton_algorithms.sorting._methods._wiring import comparator_table
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 NETWORKS = [name for name, method in METHODS.items() if method is Network]
 MATRIX_METHODS = [name for name, method in METHODS.items() if method.has_matrix]
 OPERATORS = {
@@ -38,7 +40,7 @@ randn = partial(torch.randn, dtype=torch.float64)
 @pytest.mark.parametrize(("method", "n"), [("odd_even", 7), ("bitonic", 16)])
 def test_networks_equal_diffsort(method, n, distribution):
     x = randn(9, n, requires_grad=True)
-    values, expected = DiffSortNet(method, n, steepness=4.0, distribution=distribution)(x)
+    values, expected = DiffSortNet(method, n, steepness=4.0, distribution=distribution, device=x.device)(x)
     options = {"temperature": 0.25, "distribution": distribution}
     matrix, cotangent = soft_permutation(x, method, **options), randn(9, n, n)
     assert_close(matrix, expected.mT)

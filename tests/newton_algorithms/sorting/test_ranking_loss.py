@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from newton_algorithms import RankingLoss, soft_permutation
 from newton_algorithms.sorting._methods import DISTRIBUTIONS, METHODS
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 OTHERS = [name for name, method in METHODS.items() if method.has_matrix and name != "odd_even"]
 every_relaxation = pytest.mark.parametrize(
     ("method", "distribution"),
@@ -126,8 +128,9 @@ def test_threads_share_the_batch_without_changing_the_result():
     assert_close(*results)
 
 
-def test_a_score_at_the_end_of_the_range_acts_like_any_distant_one():
-    loss, labels = RankingLoss(temperature=0.01), torch.arange(4)
+@pytest.mark.parametrize("method", ["odd_even", "bitonic"])
+def test_a_score_at_the_end_of_the_range_acts_like_any_distant_one(method):
+    loss, labels = RankingLoss(method, temperature=0.01), torch.arange(4)
     lists = [torch.tensor([low, 0.02, 0.0, 0.05]) for low in (torch.finfo().min, -1e9)]
     assert_close(*(loss.derivatives(x, labels)[:2] for x in lists))
 

@@ -8,7 +8,10 @@ from torch.testing import assert_close
 from newton_algorithms import RankingLoss, RobustRankingLoss
 from newton_losses import NewtonLoss
 
-pytestmark = pytest.mark.parametrize("method", ["soft_sort", "odd_even"])
+pytestmark = [
+    pytest.mark.parametrize("method", ["soft_sort", "odd_even"]),
+    pytest.mark.usefixtures("backend"),
+]
 
 
 def test_the_value_is_the_formula_and_bounded(method):

@@ -1,0 +1,14 @@
+"""The GPU back end, for sorting networks. Without Triton it is empty, and the definitions serve."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from .._methods import Network
+from .dispatch import operate, ranking_loss
+
+KERNELS: dict[Any, Callable[..., Any]] = {}
+if find_spec("triton") is not None:
+    KERNELS |= {(Network, operation): operate for operation in ("matrix", "sort", "expectation", "log_top")}
+    # A second copy of the loss's formula, which would take a hundred launches of its own.
+    KERNELS[Network, "ranking_loss"] = ranking_loss
