@@ -1,5 +1,7 @@
 """Running a benchmark under torchrun."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,10 +29,14 @@ def joined(device: str) -> Iterator[None]:
         return
     if torch.device(device).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # Gloo's threads run until nothing refers to the group, and can abort a process that is exiting. Training
+    # imports this module, whose default arguments would refer to it for good.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group(dist.get_default_backend_for_device(device))
     try:
         yield
     finally:
+        gc.collect()
         dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """Two gloo processes on loopback against one process with the whole batch."""
 
 import copy
+import gc
 import itertools
 import os
 import pickle
@@ -10,6 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would refer to the group for good
 from torch import nn
 
 from newton_losses import InjectFisher, NewtonLoss
@@ -110,6 +112,7 @@ def worker(rank, folder):
     ]
     torch.save(outcomes, f"{folder}/join-{rank}.pt")
     dist.barrier()
+    gc.collect()  # Gloo's threads can abort the exit, and run until nothing refers to the group
     dist.destroy_process_group()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ ERFCX_PIVOT = 3.0
 class Polynomial(NamedTuple):
     """Interpolates `function` on [−1, 1], at the degree listed for a float's bits."""
 
-    function: Callable[[Array], Array]
+    function: Callable[[Any], Any]
     degrees: dict[int, int]
 
     def coefficients(self, bits: int) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """What each process runs in `test_two_processes_give_the_gradient_of_one`."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -38,4 +39,5 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = [one_step(folder, 1, 4, shared=shared) for shared in (False, True)]
     torch.save(results, folder / f"{dist.get_rank()}.pt")
+    gc.collect()  # or the trainers keep Gloo's threads alive, which can abort the exit
     dist.destroy_process_group()
