@@ -22,7 +22,7 @@ test: .venv/dev.installed
 test-versions: $(TORCH_VERSIONS:%=.venv/torch-%/installed)
 	set -e; for version in $(TORCH_VERSIONS); do $(ONE_THREAD) .venv/torch-$$version/bin/pytest -q -n 2; done
 
-# GPU_PYTHON names an interpreter that already has a GPU build of torch, our requirements, pytest, pytest-xdist and hypothesis.
+# GPU_PYTHON names an interpreter to use in place of .venv, for a machine that has its own torch.
 gpu: $(if $(GPU_PYTHON),,.venv/dev.installed)
 	$(ONE_THREAD) $(ON_GPU) pytest -q -n 4 --cuda -m gpu tests/test_gpu.py tests/newton_algorithms/sorting
 	$(ON_GPU) newton_losses speed --device cuda

@@ -7,6 +7,7 @@ nav:
   - choosing.md
   - method.md
   - training-loops.md
+  - gpu.md
   - sorting.md
   - learning-to-rank.md
   - huggingface.md

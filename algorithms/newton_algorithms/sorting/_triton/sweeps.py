@@ -69,26 +69,22 @@ def compare(
     TANGENTS: tl.constexpr,
 ) -> tl.tensor:
     """Sort the values `x`, whose tangent is `dx`, and record what each comparator did."""
-    layers, wires = network[2], network[4]
+    # Distant values that have been mixed lie close together again, and float32 would lose their gaps.
+    layers, wires, x = network[2], network[4], x.to(tl.float64)
     for layer in range(layers):
         partner, side = _partners(network, layer)
         other, active = _exchange(x, partner), partner != wires
-        gap = side * (other - x)
+        gap = (side * (other - x)).to(steepness.dtype)
         tail, log_tail, hazard, curvature = tail_at_distance(tl.abs(gap), steepness, DISTRIBUTION)
         tail, hazard, ordered = tl.where(active, tail, 0), tl.where(active, hazard, 0), gap >= 0
-        keep, take, slope = (
-            tl.where(ordered, 1 - tail, tail),
-            tl.where(ordered, tail, 1 - tail),
-            hazard * tail,
-        )
-        x, follow = keep * x + take * other, take - slope * gap
+        keep, take = tl.where(ordered, 1 - tail, tail), tl.where(ordered, tail, 1 - tail)
+        slope = hazard * tail
+        moved, follow = tail * (other - x), take - slope * gap
+        x = tl.where(ordered, x + moved, other - moved)
         keep_rate, take_rate = slope, -slope
         if LOGS:
-            log_head, log_tail, head_rate = (
-                log1p(-tail),
-                tl.where(active, log_tail, LOG_ZERO),
-                slope / (1 - tail),
-            )
+            log_head, log_tail = log1p(-tail), tl.where(active, log_tail, LOG_ZERO)
+            head_rate = slope / (1 - tail)
             keep, take = tl.where(ordered, log_head, log_tail), tl.where(ordered, log_tail, log_head)
             keep_rate, take_rate = tl.where(ordered, head_rate, hazard), -tl.where(ordered, hazard, head_rate)
         _record(_records(network, layer, _VALUES)[0], keep, take, keep_rate, take_rate, follow)
@@ -126,7 +122,7 @@ def _read(fields: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _shares(logit: tl.tensor) -> tl.tuple:
-    """The shares of a mixed mass that were kept and taken, from the log of taken over kept."""
+    """The kept and the taken share of a mixed mass, and the smaller over the larger, from log(taken/kept)."""
     odds = tl.exp(-tl.abs(logit))
     larger = 1 / (1 + odds)
     return tl.where(logit > 0, odds * larger, larger), tl.where(logit > 0, larger, odds * larger), odds

@@ -51,7 +51,7 @@ def test_long_lists_that_are_far_from_sorted(trusted_kernels, name, n, distribut
     expected = cpu_loss(method, (x.cpu().double(), labels.cpu(), mask.cpu()), True, 1.0)
     found = dispatch.ranking_loss(method, (x, labels, mask), True, 1.0)
     assert_near(found[0], expected[0], 1e-5)
-    assert_near(found[1], expected[1], 1e-3)
+    assert_near(found[1], expected[1], 3e-5)
 
 
 @pytest.mark.gpu
