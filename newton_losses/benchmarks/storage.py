@@ -4,7 +4,6 @@ import io
 import json
 import os
 import uuid
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from typing import IO, Any
 import torch
 from filelock import FileLock
 
+from .._core.archive import load_verified
 from .task import Run
 
 _JSON_FORMAT = 1
@@ -75,10 +75,7 @@ def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
 def load_checkpoint(path: Path) -> dict[str, Any]:
     stored = path.read_bytes()
     try:
-        # torch writes a checksum for each record, but never reads it.
-        if record := zipfile.ZipFile(io.BytesIO(stored)).testzip():
-            raise zipfile.BadZipFile(f"wrong checksum for {record}")
-        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+        content = load_verified(stored)
     except MemoryError:
         raise
     except Exception as error:  # what a damaged archive raises depends on where it is damaged

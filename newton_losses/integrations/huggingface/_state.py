@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from ..._core.archive import load_verified
 from ._criterion import Criterion
 
 _FORMAT_VERSION = 1
@@ -59,12 +60,9 @@ def _state_path(checkpoint: str, process: int) -> Path:
 
 def load_state(criteria: nn.ModuleList, path: Path) -> None:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if record := archive.testzip():
-                raise zipfile.BadZipFile(f"wrong checksum for {record}")
+        stored = load_verified(path.read_bytes())
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is damaged; resume from an earlier checkpoint") from error
-    stored = torch.load(path, map_location="cpu", weights_only=True)
     if stored["format_version"] != _FORMAT_VERSION:
         raise ValueError(f"{path} has format {stored['format_version']}; upgrade newton-losses to read it")
     if stored["losses"].keys() != criteria.state_dict().keys():
