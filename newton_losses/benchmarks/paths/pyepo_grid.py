@@ -34,7 +34,8 @@ def fit_linear(
 ) -> nn.Module:
     """Train a linear model on `loss(predicted_costs, *labels)`. The first label is shaped like costs."""
     torch.manual_seed(seed)
-    model, order = nn.Linear(FEATURES, labels[0].shape[1]), torch.Generator().manual_seed(seed)
+    model = nn.Linear(FEATURES, labels[0].shape[1], device=features.device)
+    order = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     for _ in range(epochs):
         shuffled = torch.randperm(len(features), generator=order)

@@ -55,9 +55,8 @@ def road_network(nodes: int, seed: int = 0) -> Roads:
 
 def random_ends(roads: Roads, count: int, seed: int) -> Tensor:
     """(2, count): origins and destinations."""
-    return roads.zones[
-        torch.randint(len(roads.zones), (2, count), generator=torch.Generator().manual_seed(seed))
-    ]
+    generator = torch.Generator().manual_seed(seed)
+    return roads.zones[torch.randint(len(roads.zones), (2, count), generator=generator, device="cpu")]
 
 
 def share_optimal(roads: Roads, costs: Tensor, ends: Tensor) -> float:

@@ -14,8 +14,10 @@ _VERSION = "1"  # raise it whenever the maps change, so that old and new results
 _COUNTS = {"train": 10_000, "validation": 1000, "test": 1000}
 
 # Grass, dirt, forest, water, rock. Each dear terrain is coloured much like a cheap one.
-_COSTS = torch.tensor([0.8, 1.2, 5.3, 7.7, 9.2], dtype=torch.float64)
-_COLOURS = torch.tensor([[96.0, 136, 72], [140, 116, 84], [80, 120, 68], [76, 116, 124], [128, 116, 100]])
+_COSTS = torch.tensor([0.8, 1.2, 5.3, 7.7, 9.2], dtype=torch.float64, device="cpu")
+_COLOURS = torch.tensor(
+    [[96.0, 136, 72], [140, 116, 84], [80, 120, 68], [76, 116, 124], [128, 116, 100]], device="cpu"
+)
 _CELLS_PER_PATCH = 2.5
 _SPRITES, _TILES_PER_SPRITE = 2, 1024
 _TEXTURE, _LIGHTING, _TINT, _GRAIN = 20.0, 0.15, 6.0, 22.0
