@@ -50,11 +50,13 @@ def _unwrap(solver: Solver) -> tuple[Any, dict[str, Any]]:
     return solver, {}
 
 
-def declaration_of(solver: Solver, costs: Tensor, instance: Instance) -> Declaration | None:
+def declaration_of(
+    solver: Solver, costs: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Declaration | None:
     inner, keywords = _unwrap(solver)
     if not hasattr(inner, "declare_dims"):
         return None
-    return inner.declare(costs, *instance.args, **{**keywords, **instance.kwargs})
+    return inner.declare(costs, *args, **(keywords | kwargs if kwargs else keywords))
 
 
 def declared_dims(solver: Solver) -> int | None:

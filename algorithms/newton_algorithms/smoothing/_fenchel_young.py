@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
 from newton_losses._core.autograd import fused
 
-from ._declaration import Instance, Solver, check_solver, check_wrapper_dims, declared_dims
+from ._declaration import Solver, check_solver, check_wrapper_dims, declared_dims
 from ._gaps import Gaps
 from ._hessians import Factors, SampledHessians
 from ._noise import Distribution, Noise, by_problem, leave_one_out, only_movable
-from ._solutions import aligned, as_label, total
-from ._solving import solution_dims, solve_samples
+from ._solutions import aligned, as_label, by_entry, cast, total
+from ._solving import BoundSolver, solution_dims
 
 
 class _Samples(NamedTuple):
@@ -88,8 +88,7 @@ class FenchelYoungLoss(nn.Module):
 
     def forward(self, costs: Tensor, true_solution: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         costs, dtype = promote("costs", costs)
-        samples = self._sample(costs.detach(), true_solution, Instance(args, kwargs))
-        epsilon, factors, gaps, dims = samples
+        epsilon, factors, gaps, dims = self._sample(costs.detach(), true_solution, args, kwargs)
         losses = gaps.losses
 
         def definition(costs: Tensor) -> Tensor:
@@ -101,15 +100,14 @@ class FenchelYoungLoss(nn.Module):
             return reduce(losses + (slopes + leave_one_out(slopes) * scores / 2).mean(0), self.reduction)
 
         def pull_back(cotangent: Tensor) -> Tensor:
-            count = len(epsilon) * (losses.numel() if self.reduction == "mean" else 1)
-            return only_movable(
-                samples.gradients().sum(0) * (cotangent / count)[(..., *[None] * dims)], costs
-            )
+            count = self._noise.samples * (losses.numel() if self.reduction == "mean" else 1)
+            gradient = gaps.sum(factors) * by_entry(cotangent / count, dims)
+            return gradient if gaps.is_finite else only_movable(gradient, costs)
 
         if losses.requires_grad or true_solution.shape != costs.shape:
             return definition(costs).to(dtype)
-        loss = reduce(losses.detach(), self.reduction)
-        return fused(costs, (loss, pull_back), definition).to(dtype)
+        loss = losses.detach() if self.reduction == "none" else reduce(losses, self.reduction)
+        return cast(fused(costs, (loss, pull_back), definition), dtype)
 
     def derivatives(
         self, costs: Tensor, true_solution: Tensor, *args: Any, **kwargs: Any
@@ -119,27 +117,31 @@ class FenchelYoungLoss(nn.Module):
         if true_solution.requires_grad or true_solution.shape != costs.shape:
             return None
         costs, dtype = promote("costs", costs)
-        samples = self._sample(costs, true_solution, Instance(args, kwargs))
+        samples = self._sample(costs, true_solution, args, kwargs)
         check_wrapper_dims(self.output_dims, samples.dims)
-        losses, gradients = samples.gaps.losses, samples.gradients()
-        gradient = gradients.mean(0)
+        losses, count = samples.gaps.losses, self._noise.samples
+        gradient = samples.gaps.sum(samples.factors) / count
 
         def factors() -> Factors:
-            scores = self._noise.score(samples.epsilon) * (self._noise.inverse_scale(costs) / len(gradients))
+            scores = self._noise.score(samples.epsilon) * (self._noise.inverse_scale(costs) / count)
             diagonal = self._noise.displacement_curvature(costs, gradient)
             return (
-                leave_one_out(by_problem(gradients, losses.shape)),
+                leave_one_out(by_problem(samples.gradients(), losses.shape)),
                 by_problem(scores, losses.shape),
                 None if diagonal is None else by_problem(diagonal[None], losses.shape)[0],
             )
 
-        return losses.to(dtype), gradient, SampledHessians(factors)
+        return cast(losses, dtype), gradient, SampledHessians(factors)
 
-    def _sample(self, costs: Tensor, true_solution: Tensor, instance: Instance) -> _Samples:
+    def _sample(
+        self, costs: Tensor, true_solution: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Samples:
         check_real("true_solution", true_solution)
         epsilon = self._noise.draw(costs)
         perturbed, factors = self._noise.perturb(costs, epsilon)
-        solved = solve_samples(self.solver, perturbed, instance, self._dims, may_be_sparse=True)
+        solved = BoundSolver(self.solver, costs, args, kwargs).solve(
+            perturbed, self._dims, may_be_sparse=True
+        )
         dims = solution_dims(costs, solved)
         truth = as_label("true_solution", true_solution, solved.outputs.shape[1:], costs)
         gaps = Gaps(perturbed, truth, solved, dims, self.maximize)

@@ -1,9 +1,16 @@
 """The difference between true solutions and a solver's, from which the losses with a margin are made."""
 
+import math
+
 from torch import Tensor
 
+from newton_losses._core.torch_private import is_concrete
+
+from .._backends import BACKENDS, kernels
 from ._solutions import aligned, check_excess, finite, inner, sample_mean, total
 from ._solving import Solved
+
+BACKENDS["smoothing", "cpu"] = ".smoothing._numba"
 
 
 class Gaps:
@@ -17,25 +24,48 @@ class Gaps:
     Attributes:
         dense: g itself, (samples, *truth.shape), unless the solutions are sparse.
         losses: Each problem's ⟨z, g⟩, averaged over the samples.
+        is_finite: Whether every z is known to be.
     """
 
     def __init__(self, costs: Tensor, truth: Tensor, solved: Solved, dims: int, maximize: bool) -> None:
         solutions = solved.outputs.detach() if solved.outputs.requires_grad else solved.outputs
-        costs = finite(aligned(costs, solutions.dim()))
         self._costs, self._truth, self._solutions, self._dims = costs, truth, solutions, dims
-        self._sign, self._completes = -1 if maximize else 1, solved.minimises or not maximize
-        self._clamped: Tensor | None = None
-        if solved.nonnegative:  # a maximiser made of a minimiser has negated its input
-            self._clamped = costs > 0 if maximize and solved.minimises else costs < 0
-
+        self._sign, completes = -1 if maximize else 1, solved.minimises or not maximize
+        # The sign of the costs that were read as zero. A maximiser made of a minimiser has negated its input.
+        clamped = (1 if maximize and solved.minimises else -1) if solved.nonnegative else 0
         self.dense: Tensor | None = None
+        self._sum: Tensor | None = None
+        self._clamped: Tensor | None = None
+        self._least, found = -math.inf, None
+        if _suit_a_kernel(costs, truth, solutions):
+            kernel = kernels("smoothing", "cpu")["gaps"]
+            found = kernel(costs, truth, solutions, dims, (self._sign, clamped, completes))
+        self.is_finite = found is not None
+        if found is None:
+            self.losses = self._define(clamped, completes)
+        else:
+            self.dense, self._sum, self.losses, self._least = found
+
+    def _define(self, clamped: int, completes: bool) -> Tensor:
+        """Sets g, and returns the losses."""
+        truth, solutions = self._truth, self._solutions
+        self._costs = costs = finite(aligned(self._costs, solutions.dim()))
+        if clamped:
+            self._clamped = costs > 0 if clamped > 0 else costs < 0
         if not solutions.is_sparse:
             self._truth = truth = truth.to_dense() if truth.is_sparse else truth
             if self._clamped is not None:
-                bound = truth.clamp(min=1) if self._completes else truth.clamp(max=0)
+                bound = truth.clamp(min=1) if completes else truth.clamp(max=0)
                 solutions = bound.where(self._clamped, solutions)
-            self.dense = solutions - truth if maximize else truth - solutions
-        self.losses = sample_mean(self.inner(costs))
+            self.dense = solutions - truth if self._sign < 0 else truth - solutions
+        return sample_mean(self.inner(costs))
+
+    def sum(self, factors: Tensor | None = None) -> Tensor:
+        """Σ g · factors over the samples, where the solutions are dense."""
+        assert self.dense is not None
+        if factors is not None:
+            return (self.dense * factors).sum(0)
+        return self.dense.sum(0) if self._sum is None else self._sum
 
     def inner(self, x: Tensor) -> Tensor:
         """⟨x, g⟩ as (samples, *batch), for x of shape (samples, *costs.shape)."""
@@ -49,6 +79,8 @@ class Gaps:
 
     def check(self, name: str) -> None:
         """Raise where the truth beats the solver."""
+        if self._least >= 0:
+            return
 
         def sizes() -> Tensor:
             return inner(self._costs.abs(), self._truth.abs(), self._dims).mean(0)
@@ -61,3 +93,16 @@ class Gaps:
             f"no feasible solution of that problem, or the solver {sense}, or it is a heuristic (pass "
             "exact=False).",
         )
+
+
+def _suit_a_kernel(costs: Tensor, truth: Tensor, solutions: Tensor) -> bool:
+    """Whether they are numbers on the CPU, with costs for each problem, and the truth needs no gradient."""
+    return (
+        is_concrete(costs)
+        and type(truth) is type(solutions) is Tensor
+        and costs.is_cpu
+        and costs.shape == solutions.shape
+        and costs.numel() > 0
+        and truth.dim() > 0
+        and not (truth.requires_grad or solutions.is_sparse)
+    )

@@ -11,10 +11,10 @@ from torch import Tensor
 from newton_losses._core.arguments import check_positive, promote
 from newton_losses._core.autograd import Function, fused
 
-from ._declaration import Instance, Solver, check_solver
+from ._declaration import Solver, check_solver
 from ._noise import Distribution, Noise
-from ._solutions import aligned, sample_mean
-from ._solving import solution_dims, solve_samples
+from ._solutions import aligned, cast, sample_mean
+from ._solving import BoundSolver, solution_dims
 
 _RELATIVE_STEP = 1.0  # by default, how far a typical entry of G moves its cost, in median costs
 
@@ -105,31 +105,34 @@ class _Interpolated:
 
     def __call__(self, costs: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         costs, dtype = promote("costs", costs)
-        instance, fixed, noise = Instance(args, kwargs), costs.detach(), self.noise
+        fixed, noise = costs.detach(), self.noise
+        solver = BoundSolver(self.solver, fixed, args, kwargs)
         inputs = fixed[None] if noise is None else noise.perturb(fixed, noise.draw(fixed))[0]
-        solved = solve_samples(self.solver, inputs, instance, self.dims, may_clamp=noise is not None)
+        solved = solver.solve(inputs, self.dims, may_clamp=noise is not None)
         dims, solutions = solution_dims(costs, solved), solved.outputs.detach()
         if solutions.shape != inputs.shape:  # problems that share their costs each move their own copy
             costs = costs.expand(solutions.shape[1:])
             inputs = aligned(inputs, solutions.dim()).expand_as(solutions)
-        sign = -1 if self.maximize else 1
 
         def gradient(inputs: Tensor, solutions: Tensor, incoming: Tensor) -> Tensor:
             # A loss scaler must see its overflow in the gradient, and the solver must not see it at all.
             direction = incoming.nan_to_num(0.0, 0.0, 0.0)
             move, inverse_step = self._move(inputs, direction, dims)
             if solved.nonnegative and noise is not None:  # from far below zero, no move would be noticed
-                inputs = inputs.clamp(max=0) if self.maximize and solved.minimises else inputs.clamp(min=0)
-            others = solve_samples(self.solver, inputs + sign * move, instance, dims).outputs.detach()
-            return sample_mean((others - solutions) * (sign * inverse_step)) + 0 * incoming
+                inputs = inputs.clamp_max(0) if self.maximize and solved.minimises else inputs.clamp_min(0)
+            others = solver.solve(inputs - move if self.maximize else inputs + move, dims).outputs.detach()
+            change = solutions - others if self.maximize else others - solutions
+            return sample_mean(change * inverse_step) + (incoming - incoming)
 
         found = sample_mean(solutions).clone(), partial(gradient, inputs, solutions)
-        return fused(costs, found, lambda x: _Interpolation.apply(x, inputs, solutions, gradient)).to(dtype)
+        return cast(
+            fused(costs, found, lambda x: _Interpolation.apply(x, inputs, solutions, gradient)), dtype
+        )
 
     def _move(self, costs: Tensor, direction: Tensor, dims: int) -> tuple[Tensor, Tensor | float]:
         """λG and 1/λ."""
         if self.step is not None:
-            return self.step * direction, 1 / self.step
+            return direction * self.step, 1 / self.step
 
         def rows(x: Tensor) -> Tensor:
             return x.flatten(-dims) if dims else x[..., None]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from newton_losses._core.arguments import check_choice, check_count, check_posit
 from newton_losses._core.torch_private import is_concrete
 
 Distribution = Literal["normal", "gumbel"]
+
+_GUMBEL_MEAN = float(np.euler_gamma)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class Noise:
             draws = torch.cat([draws, -draws if is_normal else 1 - draws])[: self.samples]
         if not is_normal:
             margin = torch.finfo(like.dtype).eps / 2
-            draws = -draws.clamp(margin, 1 - margin).log().neg().log() - float(np.euler_gamma)
-        return draws.to(like.device)
+            draws = draws.clamp(margin, 1 - margin).log_().neg_().log_().neg_().sub_(_GUMBEL_MEAN)
+        return draws if self.generator is None else draws.to(like.device)
 
     def perturb(self, y: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor | None]:
         """The perturbed inputs, and their derivative by y unless it is 1."""
@@ -68,8 +71,13 @@ class Noise:
         return y.add(epsilon, alpha=self.sign * sigma), None
 
     def inverse_scale(self, y: Tensor) -> Tensor:
-        """The change of ε that matches a unit of `displacement`. Zero where noise cannot move y."""
+        """The change of ε that matches a unit of `displacement`. Zero where noise cannot move y.
+
+        It broadcasts to y.
+        """
         y = y.detach()
+        if not self.multiplicative and not isinstance(self.sigma, Tensor) and is_finite(y):
+            return _reciprocal(self.sign * self.sigma, y.dtype)
         scale = self.sign * self._sigma(y) * (y if self.multiplicative else torch.ones_like(y))
         return (1 / scale).nan_to_num(0.0, 0.0, 0.0) * (y.abs() < math.inf)
 
@@ -106,13 +114,24 @@ class Noise:
         """∂ score / ∂ε."""
         if self.distribution == "normal":
             return epsilon.new_ones(()).expand_as(epsilon)
-        return (-epsilon - float(np.euler_gamma)).exp()
+        return (-epsilon - _GUMBEL_MEAN).exp()
 
     def log_ratio(self, epsilon: Tensor, shift: Tensor) -> Tensor:
         """log p(ε − shift) − log p(ε) summed per problem: (samples, N) from (samples, N, m) and (N, m)."""
         if self.distribution == "normal":
             return project(epsilon, shift) - 0.5 * (shift * shift).sum(-1)
         return shift.sum(-1) - project(self.score_slope(epsilon), shift.expm1())
+
+
+@lru_cache(maxsize=32)
+def _reciprocal(scale: float, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):  # autograd may save it
+        return (1 / torch.tensor(scale, dtype=dtype, device="cpu")).nan_to_num(0.0, 0.0, 0.0)
+
+
+def is_finite(y: Tensor) -> bool:
+    """Whether `y` is known to be finite, without waiting for a device."""
+    return y.is_cpu and is_concrete(y) and math.isfinite(y.sum().item())
 
 
 def project(samples: Tensor, rows: Tensor) -> Tensor:
@@ -133,7 +152,8 @@ def only_movable(gradient: Tensor, y: Tensor) -> Tensor:
 
 def by_problem(samples: Tensor, batch: torch.Size) -> Tensor:
     """(samples, *batch, ...) as (samples, N, the rest)."""
-    return samples.reshape(len(samples), math.prod(batch), math.prod(samples.shape[1 + len(batch) :]))
+    count, *shape = samples.shape
+    return samples.reshape(count, math.prod(batch), math.prod(shape[len(batch) :]))
 
 
 def leave_one_out(samples: Tensor) -> Tensor:

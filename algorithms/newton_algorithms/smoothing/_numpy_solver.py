@@ -13,7 +13,9 @@ from newton_losses._core.arguments import check_count, promote
 
 from ._declaration import Declaration, Instance, Solver, check_solver
 from ._perturbed import NegativeCostError, admit_costs
-from ._solutions import aligned
+from ._solutions import cast
+
+_FEWEST_MARKED_AT_ONCE = 8
 
 
 def numpy_solver(solver: Solver, *, dims: int, nonnegative: bool = False) -> Callable[..., Tensor]:
@@ -54,15 +56,21 @@ class _NumpySolver:
 
     def __call__(self, costs: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         costs, dtype = promote("costs", admit_costs(costs, self._dims, nonnegative=self._nonnegative))
-        return self.declare(costs, *args, **kwargs).solve(costs[None], False)[0].to(dtype)
+        batch = self._batch(costs, args, kwargs)
+        return cast(self._solve(batch, Instance(args, kwargs), 0, costs), dtype)
 
     def declare_dims(self, /, **_: Any) -> int:
         return self._dims
 
     def declare(self, costs: Tensor, /, *args: Any, **kwargs: Any) -> Declaration:
+        batch = self._batch(costs, args, kwargs)
+        solve = partial(self._solve, batch, Instance(args, kwargs), 1)
+        return Declaration(self._dims, batch, self._nonnegative, False, solve)
+
+    def _batch(self, costs: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
         if costs.dim() < self._dims:
             raise ValueError(f"a problem has {self._dims} axes, but costs has shape {tuple(costs.shape)}")
-        batch = own = tuple(costs.shape[: -self._dims])
+        batch = own = tuple(costs.shape)[: -self._dims]
         for name, x in [*enumerate(args, 1), *kwargs.items()]:
             if isinstance(x, Tensor) and x.dim():
                 pairs = list(zip(batch, x.shape, strict=False))
@@ -73,40 +81,67 @@ class _NumpySolver:
                         "array."
                     )
                 batch = tuple(b if a == 1 else a for a, b in pairs)
-        solve = partial(self._solve_samples, batch, Instance(args, kwargs))
-        return Declaration(self._dims, batch, self._nonnegative, False, solve)
+        return batch
 
-    def _solve_samples(self, batch: tuple[int, ...], instance: Instance, samples: Tensor, _: bool) -> Tensor:
+    def _solve(
+        self, batch: tuple[int, ...], instance: Instance, sample_axes: int, costs: Tensor, _: bool = False
+    ) -> Tensor:
+        """`costs` has `sample_axes` axes, 0 or 1, before those that broadcast to the batch."""
         run = torch.compiler.disable(self._solve_each) if torch.compiler.is_compiling() else self._solve_each
-        costs = aligned(samples, 1 + len(batch) + self._dims)
-        return run(costs.expand(-1, *batch, *[-1] * self._dims), instance).to(samples)
+        results = run(costs, sample_axes, batch, instance)
+        return results if costs.is_cpu else results.to(costs.device)
 
-    def _solve_each(self, costs: Tensor, instance: Instance) -> Tensor:
-        leading, shape = costs.shape[: -self._dims], costs.shape[-self._dims :]
-        problems = costs.numpy(force=True).astype(np.float64, order="C").reshape(math.prod(leading), *shape)
+    def _solve_each(
+        self, costs: Tensor, sample_axes: int, batch: tuple[int, ...], instance: Instance
+    ) -> Tensor:
+        given = costs.numpy(force=True)
+        leading, shape = given.shape[:sample_axes] + batch, given.shape[-self._dims :]
+        if given.shape != leading + shape:
+            given = np.broadcast_to(given, leading + shape)
+        problems = given.astype(np.float64, order="C").reshape(math.prod(leading), *shape)
         if self._nonnegative and (problems < 0).any():
             raise NegativeCostError(f"the solver takes no negative costs; got {np.nanmin(problems):g}")
-        instances = _split(instance, leading[1:]) * len(costs)
-        results = [
-            self._solver(problem, *args, **kwargs)
-            for problem, (args, kwargs) in zip(problems, instances, strict=True)
-        ]
+        if instance.args or instance.kwargs:
+            instances = _split(instance, batch) * math.prod(leading[:sample_axes])
+            pairs = zip(problems, instances, strict=True)
+            results = [self._solver(problem, *args, **kwargs) for problem, (args, kwargs) in pairs]
+        else:
+            results = [self._solver(problems[index]) for index in range(len(problems))]
         if results and not isinstance(results[0], tuple):
             stacked = np.array(results, dtype=np.float64)
-            return torch.from_numpy(stacked).reshape((*leading, *stacked.shape[1:]))
-        masks = np.zeros(problems.shape)
-        for mask, indices in zip(masks, results, strict=True):
-            if len(indices) != len(shape):
-                raise ValueError(
-                    f"a tuple from the solver must hold {len(shape)} index arrays; got {len(indices)}"
-                )
-            mask[indices] = 1
-        return torch.from_numpy(masks).reshape(costs.shape)
+            return cast(torch.from_numpy(stacked.reshape(leading + stacked.shape[1:])), costs.dtype)
+        masks = np.zeros(problems.shape, given.dtype)
+        _mark(masks, results)
+        return torch.from_numpy(masks.reshape(given.shape))
 
 
-def _split(instance: Instance, batch: torch.Size) -> list[Instance]:
+def _mark(masks: np.ndarray, results: list[tuple[Any, ...]]) -> None:
+    """Set the entries of each mask that its result indexes."""
+    dims = masks.ndim - 1
+    if len(results) >= _FEWEST_MARKED_AT_ONCE and (places := _stacked(results, dims)) is not None:
+        masks[(np.arange(len(masks))[:, None], *places)] = 1
+        return
+    for index, indices in enumerate(results):
+        if len(indices) != dims:
+            raise ValueError(f"a tuple from the solver must hold {dims} index arrays; got {len(indices)}")
+        masks[index][indices] = 1
+
+
+def _stacked(results: list[tuple[Any, ...]], dims: int) -> np.ndarray | None:
+    """As (dims, problems, ones), if all the results are integer vectors of one length."""
+    if not all(isinstance(x, np.ndarray) and x.dtype.kind == "i" for x in results[0]):
+        return None
+    try:
+        places = np.array(results)
+    except ValueError:
+        return None
+    fits = places.dtype.kind == "i" and places.ndim == 3 and places.shape[1] == dims
+    return places.transpose(1, 0, 2) if fits else None
+
+
+def _split(instance: Instance, batch: tuple[int, ...]) -> list[Instance]:
     """Each problem's own arguments."""
-    count = batch.numel()
+    count = math.prod(batch)
     if not any(isinstance(x, Tensor) for x in (*instance.args, *instance.kwargs.values())):
         return [instance] * count
 

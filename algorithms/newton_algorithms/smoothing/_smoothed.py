@@ -1,5 +1,6 @@
 """Stochastic smoothing of any function."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from newton_losses._core.arguments import check_choice, check_count, promote
 from newton_losses._core.autograd import fused
 
-from ._declaration import Instance, Solver, check_solver, declaration_of
+from ._declaration import Solver, check_solver
 from ._hessians import Factors, SampledHessians
-from ._noise import Distribution, Noise, by_problem, leave_one_out, project
-from ._solving import problem_dims, solve_samples
+from ._noise import Distribution, Noise, by_problem, leave_one_out
+from ._solutions import cast
+from ._solving import BoundSolver, problem_dims
 
 VarianceReduction = Literal["baseline", "leave_one_out", "antithetic", "none"]
 
@@ -72,13 +74,21 @@ def smoothed(
     return Smoothed(fn, source, variance_reduction, dims)
 
 
-class _Samples(NamedTuple):
-    """`epsilon` is (samples, N, m), and `deltas` is (samples, N, results per problem)."""
+class Samples(NamedTuple):
+    """`epsilon` is (samples, N, m), and `deltas` is (samples, N, results per problem).
 
+    `y` has a row for each problem, so that problems that share one each get their own noise.
+    """
+
+    y: Tensor
     mean: Tensor
     epsilon: Tensor
     deltas: Tensor
     batch: torch.Size
+
+    def slopes(self, cotangent: Tensor) -> Tensor:
+        """The Δ of ⟨cotangent, result⟩, as (samples, N, 1)."""
+        return (self.deltas * cotangent.reshape(*self.deltas.shape[1:])).sum(-1, keepdim=True)
 
 
 class Smoothed:
@@ -90,76 +100,74 @@ class Smoothed:
 
     def __call__(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         y, dtype = promote("y", y)
-        instance = Instance(args, kwargs)
-        y = self.unshared(y, instance)
-        mean, epsilon, deltas, _ = self.sample(y.detach(), instance)
+        samples = self.sample(y, self.bind(y, args, kwargs))
+        definition = partial(self.definition, samples)
+        if samples.mean.requires_grad:
+            return definition(samples.y).to(dtype)
+        found = samples.mean.detach(), partial(self.pull_back, samples)
+        return cast(fused(samples.y, found, definition), dtype)
 
-        def definition(y: Tensor) -> Tensor:
-            # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
-            # and has the right expectation at every other: so each of its derivatives is unbiased.
-            shift = (self._noise.displacement(y) * self._noise.inverse_scale(y)).reshape(epsilon.shape[1:])
-            reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
-            return mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)
+    def definition(self, samples: Samples, y: Tensor) -> Tensor:
+        """The samples' mean, with derivatives of every order by `y`."""
+        _, mean, epsilon, deltas, _ = samples
+        # Reweighting the samples by how likely they would be from a shifted y changes nothing at this y,
+        # and has the right expectation at every other: so each of its derivatives is unbiased.
+        shift = (self._noise.displacement(y) * self._noise.inverse_scale(y)).reshape(epsilon.shape[1:])
+        reweighting = self._noise.log_ratio(epsilon, shift).expm1() / len(epsilon)
+        return mean + (reweighting.unsqueeze(-1) * deltas).sum(0).view(mean.shape)
 
-        def pull_back(cotangent: Tensor) -> Tensor:
-            slopes = project(deltas, cotangent.reshape(deltas.shape[1:])) / len(epsilon)
-            gradient = (slopes.unsqueeze(-1) * self._noise.score(epsilon)).sum(0)
-            return gradient.view(y.shape) * self._noise.inverse_scale(y)
-
-        if mean.requires_grad:
-            return definition(y).to(dtype)
-        return fused(y, (mean.detach(), pull_back), definition).to(dtype)
+    def pull_back(self, samples: Samples, cotangent: Tensor) -> Tensor:
+        terms = samples.slopes(cotangent) / self._noise.samples * self._noise.score(samples.epsilon)
+        return terms.sum(0).view_as(samples.y) * self._noise.inverse_scale(samples.y)
 
     def derivatives(
         self, y: Tensor, /, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
-        instance = Instance(args, kwargs)
-        if self.unshared(y, instance) is not y:
+        if (solver := self.bind(y, args, kwargs)).is_shared:
             return None
-        samples = self.sample(y, instance)
+        samples = self.sample(y, solver)
         if samples.mean.requires_grad or samples.mean.shape != samples.batch:
             return None
-        return samples.mean.to(dtype), *self.estimate(y, samples.epsilon, samples.deltas)
+        return cast(samples.mean, dtype), *self.estimate(samples, samples.deltas)
 
     def estimate(
-        self, y: Tensor, epsilon: Tensor, deltas: Tensor, residuals: Tensor | None = None
+        self, samples: Samples, deltas: Tensor, *, is_squared: bool = False
     ) -> tuple[Tensor, SampledHessians]:
         """The gradient and Hessians of a scalar whose Δ is `deltas`, of shape (samples, N, 1).
 
-        Each Hessian gains JᵀJ, where J is the smoothed Jacobian of a vector whose Δ is `residuals`.
+        For a squared error of the samples' mean, whose Jacobian is J, each Hessian gains 2JᵀJ.
         """
-        count, inverse_scale = len(epsilon), self._noise.inverse_scale(y).reshape(epsilon.shape[1:])
+        y, epsilon, count = samples.y, samples.epsilon, self._noise.samples
+        inverse_scale = self._noise.inverse_scale(y)
+        inverse_scale = inverse_scale.reshape(epsilon.shape[1:]) if inverse_scale.dim() else inverse_scale
         score, deltas = self._noise.score(epsilon) * inverse_scale, deltas / count
         terms = deltas * score
         gradient = terms.sum(0)
 
         def factors() -> Factors:
             left = terms
-            if residuals is not None:
-                rows, left = residuals.transpose(0, 1), terms.transpose(0, 1).clone()
+            if is_squared:
+                rows, left = (2**0.5 * samples.deltas).transpose(0, 1), terms.transpose(0, 1).clone()
                 overlaps = rows.new_zeros(len(rows), count, count).baddbmm_(rows, rows.mT)
                 left = left.baddbmm_(overlaps / count**2, score.transpose(0, 1)).transpose(0, 1)
             diagonal = (deltas * self._noise.score_slope(epsilon)).sum(0) * inverse_scale * -inverse_scale
             extra = self._noise.displacement_curvature(y.reshape(gradient.shape), gradient)
             return left, score, diagonal if extra is None else diagonal + extra
 
-        return gradient.view(y.shape), SampledHessians(factors)
+        return gradient.view_as(y), SampledHessians(factors)
 
-    def unshared(self, y: Tensor, instance: Instance) -> Tensor:
-        """`y` with a row for each problem, so that problems that share it each get their own noise."""
-        declared = declaration_of(self._fn, y, instance)
-        if declared is None or declared.batch == y.shape[: -declared.dims]:
-            return y
-        return y.expand(*declared.batch, *y.shape[-declared.dims :])
+    def bind(self, y: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundSolver:
+        return BoundSolver(self._fn, y, args, kwargs)
 
-    def sample(self, y: Tensor, instance: Instance) -> _Samples:
-        epsilon, count = self._noise.draw(y), self._noise.samples
-        inputs = self._noise.perturb(y, epsilon)[0]
+    def sample(self, y: Tensor, solver: BoundSolver) -> Samples:
+        y = solver.unshared(y)
+        fixed, count = y.detach(), self._noise.samples
+        epsilon = self._noise.draw(fixed)
+        inputs = self._noise.perturb(fixed, epsilon)[0]
         has_baseline = self._variance_reduction in ("baseline", "antithetic")
-        inputs = torch.cat([inputs, y[None]]) if has_baseline else inputs
-        solved = solve_samples(self._fn, inputs, instance, self.output_dims)
+        solved = solver.solve(torch.cat([inputs, fixed[None]]) if has_baseline else inputs, self.output_dims)
         batch = y.shape[: y.dim() - problem_dims(y, solved)]
         deltas = solved.outputs[:count]
         mean = deltas.mean(0)
@@ -167,4 +175,4 @@ class Smoothed:
             deltas = deltas - solved.outputs[count]
         elif self._variance_reduction == "leave_one_out":
             deltas = leave_one_out(deltas)
-        return _Samples(mean, by_problem(epsilon, batch), by_problem(deltas, batch), batch)
+        return Samples(y, mean, by_problem(epsilon, batch), by_problem(deltas, batch), batch)

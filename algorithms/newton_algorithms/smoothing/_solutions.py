@@ -13,6 +13,11 @@ from newton_losses._core.torch_private import is_concrete
 _TOLERANCE = 1e-3
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes a microsecond even to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def finite(costs: Tensor) -> Tensor:
     """A finite wall keeps ∞ × 0 away."""
     largest = torch.finfo(costs.dtype).max
@@ -22,6 +27,11 @@ def finite(costs: Tensor) -> Tensor:
 def total(x: Tensor, dims: int) -> Tensor:
     """The sum over each problem."""
     return x.sum(tuple(range(-dims, 0))) if dims else x
+
+
+def by_entry(weights: Tensor, dims: int) -> Tensor:
+    """A number for each problem, or one for all, with the axes to multiply the problems' entries."""
+    return weights[(..., *[None] * dims)] if weights.dim() else weights
 
 
 def sample_mean(samples: Tensor) -> Tensor:
@@ -45,7 +55,7 @@ def as_label(name: str, label: Tensor, shape: tuple[int, ...], costs: Tensor) ->
     elif not is_dense or (is_concrete(label) and not label.requires_grad):
         label = label.to_dense() if not is_dense and label.dense_dim() else label
         label = (label if label.is_sparse else label.to_sparse_coo()).coalesce()
-    return label.to(costs)
+    return label if label.dtype == costs.dtype and label.device == costs.device else label.to(costs)
 
 
 def inner(x: Tensor, solutions: Tensor, dims: int) -> Tensor:

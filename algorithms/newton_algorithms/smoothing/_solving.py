@@ -28,27 +28,39 @@ class Solved(NamedTuple):
     minimises: bool
 
 
-def solve_samples(
-    solver: Solver,
-    inputs: Tensor,
-    instance: Instance,
-    dims: int | None,
-    *,
-    may_clamp: bool = True,
-    may_be_sparse: bool = False,
-) -> Solved:
-    """Solve each of `inputs[0]`, `inputs[1]`, ...: in one call if the solver is declared.
+class BoundSolver:
+    """A solver with one call's instance, for samples of costs that are shaped like these.
 
-    Args:
-        may_clamp: Whether a solver that refuses negative costs gets them as zero.
-        may_be_sparse: Whether the solutions of problems that share their costs may be a sparse tensor.
+    Attributes:
+        is_shared: Whether the solver is known to have other problems than the costs have rows.
     """
-    declared = declaration_of(solver, inputs[0], instance)
-    if declared is None:
-        return _solve_each(solver, inputs, instance, dims, may_clamp)
-    is_shared = may_be_sparse and declared.batch != inputs.shape[1 : -declared.dims] and is_concrete(inputs)
-    outputs = declared.solve(inputs.clamp(min=0) if declared.nonnegative and may_clamp else inputs, is_shared)
-    return Solved(outputs, declared.dims if dims is None else dims, declared.nonnegative, declared.minimises)
+
+    def __init__(self, solver: Solver, costs: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._solver, self._args, self._kwargs = solver, args, kwargs
+        self._declared = declared = declaration_of(solver, costs, args, kwargs)
+        self.is_shared = declared is not None and declared.batch != tuple(costs.shape)[: -declared.dims]
+
+    def unshared(self, costs: Tensor) -> Tensor:
+        """The costs with a row for each problem."""
+        if self._declared is None or not self.is_shared:
+            return costs
+        return costs.expand(*self._declared.batch, *costs.shape[-self._declared.dims :])
+
+    def solve(
+        self, inputs: Tensor, dims: int | None, *, may_clamp: bool = True, may_be_sparse: bool = False
+    ) -> Solved:
+        """Solve each of `inputs[0]`, `inputs[1]`, ...: in one call if the solver is declared.
+
+        Args:
+            may_clamp: Whether a solver that refuses negative costs gets them as zero.
+            may_be_sparse: Whether the solutions of problems that share their costs may be a sparse tensor.
+        """
+        if self._declared is None:
+            return _solve_each(self._solver, inputs, Instance(self._args, self._kwargs), dims, may_clamp)
+        own_dims, _, nonnegative, minimises, solve = self._declared
+        is_sparse = may_be_sparse and self.is_shared and is_concrete(inputs)
+        outputs = solve(inputs.clamp_min(0) if nonnegative and may_clamp else inputs, is_sparse)
+        return Solved(outputs, own_dims if dims is None else dims, nonnegative, minimises)
 
 
 def _solve_each(

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_real, promote, reduce
 from newton_losses._core.autograd import fused
-from newton_losses._core.torch_private import is_concrete
 
-from ._declaration import Instance, Solver, check_solver
+from ._declaration import Solver, check_solver
 from ._gaps import Gaps
-from ._noise import displacement
-from ._solutions import aligned, as_label, check_excess, inner
-from ._solving import solution_dims, solve_samples
+from ._noise import displacement, is_finite
+from ._solutions import aligned, as_label, by_entry, cast, check_excess, inner
+from ._solving import BoundSolver, solution_dims
 
 
 class SPOPlusLoss(nn.Module):
@@ -69,13 +68,13 @@ class SPOPlusLoss(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         predicted, true, dtype = _check_costs(predicted_costs, true_costs)
-        instance, reflected = Instance(args, kwargs), _reflect(predicted.detach(), true.detach())[None]
-        solved = solve_samples(self.solver, reflected, instance, self.output_dims, may_be_sparse=True)
+        fixed = true.detach()
+        solver = BoundSolver(self.solver, fixed, args, kwargs)
+        reflected = _reflect(predicted.detach(), fixed)[None]
+        solved = solver.solve(reflected, self.output_dims, may_be_sparse=True)
         dims, shape = solution_dims(predicted, solved), solved.outputs.shape[1:]
         if true_solution is None:
-            best = solve_samples(
-                self.solver, true.detach()[None], instance, dims, may_clamp=False, may_be_sparse=True
-            )
+            best = solver.solve(fixed[None], dims, may_clamp=False, may_be_sparse=True)
             true_solution = best.outputs[0].detach()
         gaps = Gaps(
             reflected, as_label("true_solution", true_solution, shape, predicted), solved, dims, self.maximize
@@ -88,23 +87,19 @@ class SPOPlusLoss(nn.Module):
             return reduce(gaps.losses + gaps.inner(shift[None])[0], self.reduction)
 
         def pull_back(cotangent: Tensor) -> Tensor:
-            assert gaps.dense is not None
             count = gaps.losses.numel() if self.reduction == "mean" else 1
-            scale = cotangent * (2 / max(count, 1))
-            return gaps.dense[0] * (scale[(..., *[None] * dims)] if scale.dim() else scale)
+            return gaps.sum() * by_entry(cotangent * (2 / max(count, 1)), dims)
 
         if true.requires_grad or gaps.losses.requires_grad or shape != predicted.shape:
             return definition(predicted).to(dtype)
         loss = gaps.losses.clone() if self.reduction == "none" else reduce(gaps.losses, self.reduction)
-        return fused(predicted, (loss, pull_back), definition).to(dtype)
+        return cast(fused(predicted, (loss, pull_back), definition), dtype)
 
 
 def _reflect(predicted: Tensor, true: Tensor) -> Tensor:
     """2ĉ − c, but for walls."""
     reflected = predicted + (predicted - true)
-    if is_concrete(true) and math.isfinite(true.detach().sum()):
-        return reflected
-    return reflected.where(true.abs() < math.inf, true)
+    return reflected if is_finite(true) else reflected.where(true.abs() < math.inf, true)
 
 
 def regret(
@@ -142,18 +137,23 @@ def regret(
     """
     check_solver(solver, dims)
     predicted, true, dtype = _check_costs(predicted_costs, true_costs)
-    instance, true = Instance(args, kwargs), true.detach()
-    best = solve_samples(solver, true[None], instance, dims, may_clamp=False, may_be_sparse=True)
+    true = true.detach()
+    bound, costs = BoundSolver(solver, true, args, kwargs), true[None]
+    best = bound.solve(costs, dims, may_clamp=False, may_be_sparse=True)
     dims = solution_dims(true, best)
-    decided = solve_samples(solver, predicted.detach()[None], instance, dims, may_be_sparse=True)
-    costs = aligned(true[None], best.outputs.dim())
+    decided = bound.solve(predicted.detach()[None], dims, may_be_sparse=True)
+    costs = aligned(costs, best.outputs.dim())
+    has_no_walls = is_finite(true)
 
     def price(costs: Tensor, solutions: Tensor) -> Tensor:
         """Infinite only for a solution that crosses a wall."""
-        return inner(costs if solutions.is_sparse else costs.where(solutions != 0, 0), solutions, dims)[0]
+        return inner(
+            costs if has_no_walls or solutions.is_sparse else costs.where(solutions != 0, 0), solutions, dims
+        )[0]
 
     optimal = price(costs, best.outputs)
-    regrets = (price(costs, decided.outputs) - optimal) * (-1 if maximize else 1)
+    regrets = price(costs, decided.outputs) - optimal
+    regrets = -regrets if maximize else regrets
     if exact:
         check_excess(
             regrets,
@@ -161,15 +161,15 @@ def regret(
             f"the regret{{}} is negative. Either the solver needs maximize={not maximize}, or it is a "
             "heuristic (pass exact=False).",
         )
-        regrets = regrets.clamp(min=0)
-    return (regrets.sum() / optimal.abs().sum() if relative else regrets).detach().to(dtype)
+        regrets = regrets.clamp_min(0)
+    return cast((regrets.sum() / optimal.abs().sum() if relative else regrets).detach(), dtype)
 
 
 def _check_costs(predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
     """Both in one dtype and shape. One may be shared by a batch of the other."""
     predicted, dtype = promote("predicted_costs", predicted)
     check_real("true_costs", true)
-    true = true.to(predicted.dtype)
+    true = cast(true, predicted.dtype)
     if true.shape == predicted.shape:
         return predicted, true, dtype
     pairs = list(zip(predicted.shape[::-1], true.shape[::-1], strict=False))

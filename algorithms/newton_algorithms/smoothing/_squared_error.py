@@ -5,12 +5,11 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
+from newton_losses._core.autograd import fused
 
-from ._declaration import Instance
 from ._hessians import SampledHessians
-from ._noise import by_problem, project
 from ._smoothed import Smoothed
-from ._solutions import as_label
+from ._solutions import as_label, by_entry, cast, total
 
 
 class SmoothedSquaredError(nn.Module):
@@ -41,23 +40,37 @@ class SmoothedSquaredError(nn.Module):
 
     def forward(self, y: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         y, dtype = promote("y", y)
-        y = self.solver.unshared(y, Instance(args, kwargs))
-        solution, batch = self.solver(y, *args, **kwargs), y.shape[: y.dim() - self.output_dims]
-        errors = by_problem((solution - as_label("target", target, solution.shape, solution))[None], batch)
-        return reduce(errors.square().sum(-1).view(batch), self.reduction).to(dtype)
+        samples = self.solver.sample(y, self.solver.bind(y, args, kwargs))
+        mean, batch = samples.mean, samples.batch
+        target = as_label("target", target, mean.shape, mean)
+        errors, dims = mean - target, mean.dim() - len(batch)
+
+        def loss(errors: Tensor) -> Tensor:
+            return reduce(total(errors * errors, dims), self.reduction)
+
+        def definition(y: Tensor) -> Tensor:
+            return loss(self.solver.definition(samples, y) - target)
+
+        def pull_back(cotangent: Tensor) -> Tensor:
+            half_count = batch.numel() / 2 if self.reduction == "mean" else 0.5
+            return self.solver.pull_back(samples, errors * by_entry(cotangent / half_count, dims))
+
+        if errors.requires_grad:
+            return definition(samples.y).to(dtype)
+        return cast(fused(samples.y, (loss(errors), pull_back), definition), dtype)
 
     def derivatives(
         self, y: Tensor, target: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor, SampledHessians] | None:
         """Each problem's loss and gradient, and their weighted Hessians' sum, for `NewtonLoss`."""
         y, dtype = promote("y", y)
-        instance = Instance(args, kwargs)
-        if self.solver.unshared(y, instance) is not y:
+        if (solver := self.solver.bind(y, args, kwargs)).is_shared:
             return None
-        mean, epsilon, deltas, batch = self.solver.sample(y, instance)
-        errors = by_problem((mean - as_label("target", target, mean.shape, mean))[None], batch)[0]
+        samples = self.solver.sample(y, solver)
+        mean = samples.mean
+        errors = mean - as_label("target", target, mean.shape, mean)
         if errors.requires_grad:
             return None
-        slopes = 2 * project(deltas, errors).unsqueeze(-1)
-        losses = errors.square().sum(-1).view(batch).to(dtype)
-        return losses, *self.solver.estimate(y, epsilon, slopes, 2**0.5 * deltas)
+        slopes = samples.slopes(errors)
+        losses = total(errors * errors, mean.dim() - len(samples.batch))
+        return cast(losses, dtype), *self.solver.estimate(samples, slopes + slopes, is_squared=True)

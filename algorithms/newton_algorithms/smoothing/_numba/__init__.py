@@ -1,0 +1,5 @@
+"""The CPU back end."""
+
+from .gaps import gaps
+
+KERNELS = {"gaps": gaps}
