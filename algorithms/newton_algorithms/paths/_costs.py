@@ -33,7 +33,9 @@ def prepare(costs: Tensor, graph: Graph | Grid | None) -> tuple[Tensor, torch.dt
     ends, arcs, numbers = operands = graph._operands(costs)
     if ends is None:
         return costs, dtype, operands
-    own, theirs = tuple(costs.shape[: -graph.dims]), tuple(ends.shape[:-1])
+    own, theirs = tuple(costs.shape)[: -graph.dims], tuple(ends.shape)[:-1]
+    if own == theirs:
+        return costs, dtype, operands
     if any(a != b and 1 not in (a, b) for a, b in zip(own[::-1], theirs[::-1], strict=False)):
         raise ValueError(f"the costs' batch axes {own} do not broadcast against those of the ends, {theirs}")
     extra = len(theirs) - len(own)

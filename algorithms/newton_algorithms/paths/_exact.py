@@ -1,6 +1,7 @@
 """Exact shortest paths."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from newton_losses._core.operators import define_operator
@@ -9,7 +10,7 @@ from newton_losses._core.torch_private import is_concrete
 from .._backends import kernels
 from ..smoothing._declaration import Declaration, DeclaredSolver
 from ..smoothing._perturbed import unmark
-from ..smoothing._solutions import aligned
+from ..smoothing._solutions import aligned, cast
 from ._costs import check_graph, prepare, result_shape
 from ._graph import Graph
 from ._grid import Grid
@@ -44,23 +45,25 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: b
                 [0., 0., 1.]])
     """
     costs, dtype, operands = prepare(costs, graph)
-    return _paths(costs, operands, sparse).to(dtype)
+    return cast(_paths(costs, operands, sparse), dtype)
 
 
 def _paths(costs: Tensor, operands: Operands, sparse: bool) -> Tensor:
     if sparse:
-        places = solve(plan_trips(costs, *operands), sparse=True)[0].numpy()
+        places = solve(plan_trips(costs, *operands), sparse=True)[0]
         return build_masks(places, result_shape(costs, *operands[:2]), sparse=True).to(costs)
     return _solve(costs, *operands) if is_concrete(costs) else _operator(costs.detach(), *operands)
 
 
 def _declare(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: bool = False) -> Declaration:
     graph = check_graph(graph)
-    costs, _, (ends, arcs, numbers) = prepare(costs, graph)
-    operands = Operands(None if ends is None else ends[None], arcs, numbers)
+    costs, _, operands = prepare(costs, graph)
+    (ends, arcs, numbers), axes = operands, 1 + costs.dim()
+    if ends is not None:
+        operands = Operands(ends[None], arcs, numbers)
 
     def solve_samples(samples: Tensor, may_be_sparse: bool) -> Tensor:
-        return _paths(aligned(unmark(samples), 1 + costs.dim()), operands, may_be_sparse)
+        return _paths(aligned(unmark(samples), axes), operands, may_be_sparse)
 
     return Declaration(graph.dims, batch_shape(costs, ends, arcs), not graph.is_acyclic, True, solve_samples)
 
@@ -73,18 +76,19 @@ _declared: DeclaredSolver = shortest_path  # type: ignore[assignment]
 _declared.declare, _declared.declare_dims = _declare, _declare_dims
 
 
-def solve(trips: Trips, *, sparse: bool = False) -> tuple[Tensor, np.ndarray]:
+def solve(trips: Trips, *, sparse: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """On the host, the masks (trips, costs) or the places of their ones, and each path's number of moves."""
-    paths, counts = kernels("paths", "cpu")["dijkstra"](trips, sparse)
-    moves = counts.numpy()
+    paths, moves = kernels("paths", "cpu")["dijkstra"](trips, sparse)
     if len(moves) and moves[worst := moves.argmin()] < 0:
         raise trips.unreachable(worst)
     return paths, moves
 
 
 def _solve(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers: list[int]) -> Tensor:
-    paths = solve(plan_trips(costs, ends, arcs, numbers))[0]
-    return paths.view(result_shape(costs, ends, arcs)).to(costs.device)
+    trips = plan_trips(costs, ends, arcs, numbers)
+    shape = costs.shape if ends is None else result_shape(costs, ends, arcs)
+    paths = torch.from_numpy(solve(trips)[0].reshape(shape))
+    return paths if costs.is_cpu else paths.to(costs.device)
 
 
 def _fake(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, _: list[int]) -> Tensor:

@@ -1,6 +1,5 @@
 """Graphs: costs on edges."""
 
-import copy
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -12,7 +11,7 @@ from .._backends import kernels
 from ._edges import Weight, as_labels, networkx_costs, read_edges, scipy_edges
 from ._masks import build_masks
 from ._topology import Operands, graph_topology, local_order, pack_graph
-from ._trips import plan_trips
+from ._trips import join_ends, plan_trips
 
 # One node's label, or a list, array or tensor with a label for each problem.
 Ends = Hashable | list[Any] | np.ndarray | Tensor
@@ -113,7 +112,8 @@ class Graph:
             tensor([[1., 1.],
                     [0., 1.]])
         """
-        other = copy.copy(self)
+        other = object.__new__(type(self))  # `copy.copy` takes as long as solving a small problem
+        vars(other).update(vars(self))
         other._set_ends(source, target)
         return other
 
@@ -209,6 +209,10 @@ class Graph:
     def _end_numbers(self, name: str, labels: Any, index: tuple[int, ...] = ()) -> Any:
         if not isinstance(labels := as_labels(labels), list):
             return self._number(labels, f" at {name}{list(index)}" if index else "")
+        try:
+            return [self._numbers[label] for label in labels]
+        except (KeyError, TypeError):  # they are nested, or tensors, or one is unknown
+            pass
         return [self._end_numbers(name, label, (*index, place)) for place, label in enumerate(labels)]
 
     def _set_ends(self, source: Ends, target: Ends) -> None:
@@ -222,10 +226,10 @@ class Graph:
         first, last = self._end_numbers("source", source), self._end_numbers("target", target)
         if isinstance(first, list) or isinstance(last, list):
             try:
-                ends = np.broadcast_arrays(np.array(first, np.int64), np.array(last, np.int64))
+                ends = join_ends(np.array(first, np.int64)[..., None], np.array(last, np.int64)[..., None])
             except ValueError as error:
                 raise ValueError(f"sources and targets must broadcast together: {error}") from None
-            self._ends = torch.from_numpy(np.stack(ends, -1))
+            self._ends = torch.from_numpy(ends)
             return
         self._pair = [first, last]
         ones = torch.ones(len(self.edges), dtype=torch.float32, device="cpu")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from newton_losses._core.arguments import check_choice
 
+from ..smoothing._solutions import cast
 from ._masks import build_masks
 from ._topology import Operands
 from ._trips import outside_grid
@@ -52,7 +53,9 @@ class Grid:
             return
         source, target = _as_cells("source", self.source), _as_cells("target", self.target)
         try:
-            ends = torch.broadcast_tensors(source, target)
+            ends = (
+                (source, target) if source.shape == target.shape else torch.broadcast_tensors(source, target)
+            )
         except RuntimeError:
             shapes = f"{tuple(source.shape)} and {tuple(target.shape)}"
             raise ValueError(f"sources and targets must broadcast together; got shapes {shapes}") from None
@@ -84,19 +87,26 @@ class Grid:
         return build_masks(np.concatenate(places), (len(places) - 1, height, width), sparse=sparse)
 
     def _operands(self, costs: Tensor) -> Operands:
-        if costs.dim() < 2 or costs.shape[-2] == 0 or costs.shape[-1] == 0:
+        *_, height, width = 0, 0, *costs.shape
+        if not height or not width:
             raise ValueError(
                 f"costs on a grid must have shape (..., height, width) with at least one cell; got "
                 f"{tuple(costs.shape)}. For costs on edges, pass a Graph."
             )
-        height, width = costs.shape[-2:]
         numbers = [int(self.neighbours)]
         if self._ends is None:
-            for name, (row, column) in (("source", self.source), ("target", self.target)):
-                if not (-height <= row < height and -width <= column < width):
-                    raise outside_grid(name, (row, column), height, width)
-                numbers.append(int(row) % height * width + int(column) % width)
+            numbers += (
+                _node("source", self.source, height, width),
+                _node("target", self.target, height, width),
+            )
         return Operands(self._ends, None, numbers)
+
+
+def _node(name: str, cell: Cells, height: int, width: int) -> int:
+    row, column = cell
+    if not (-height <= row < height and -width <= column < width):
+        raise outside_grid(name, (row, column), height, width)
+    return int(row) % height * width + int(column) % width
 
 
 def _is_pair(cell: object) -> bool:
@@ -116,4 +126,4 @@ def _as_cells(name: str, cells: Cells) -> Tensor:
         raise ValueError(f"{problem}; got {cells!r}") from None
     if tensor.shape[-1:] != (2,) or tensor.is_floating_point() or tensor.dtype == torch.bool:
         raise ValueError(f"{problem}; got {tensor.dtype} of shape {tuple(tensor.shape)}")
-    return tensor.to("cpu", torch.int64)
+    return cast(tensor.cpu(), torch.int64)

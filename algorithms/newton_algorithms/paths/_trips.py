@@ -53,39 +53,48 @@ def batch_shape(costs: Tensor, ends: Tensor | None, arcs: Tensor | None) -> tupl
     return own if ends is None else tuple(b if a == 1 else a for a, b in zip(own, ends.shape, strict=False))
 
 
+def join_ends(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Along their last axis. The others broadcast."""
+    ends = (sources, targets) if sources.shape == targets.shape else np.broadcast_arrays(sources, targets)
+    return np.concatenate(ends, -1)
+
+
 def plan_trips(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers: list[int]) -> Trips:
-    dims, batch = problem_axes(arcs), batch_shape(costs, ends, arcs)
-    topology = grid_topology(*costs.shape[-2:], numbers[0]) if arcs is None else graph_topology(arcs, numbers)
-    stored = costs
-    if 0 in (strides := costs.stride()[:-dims]):
+    dims, shape, stored = problem_axes(arcs), tuple(costs.shape), costs
+    topology = grid_topology(*shape[-2:], numbers[0]) if arcs is None else graph_topology(arcs, numbers)
+    if not costs.is_contiguous() and 0 in (strides := costs.stride()[:-dims]):
         stored = costs[tuple(slice(None) if stride else slice(1) for stride in strides)]
     rows = np.ascontiguousarray(stored.numpy(force=True))
+    # `argmin` stops at a NaN, and starts sooner than `min`.
     if rows.size and not (
-        (least := np.minimum.reduce(rows, None)) >= 0 or (topology.is_acyclic and least > -math.inf)
+        (least := rows.item(rows.argmin())) >= 0 or (topology.is_acyclic and least > -math.inf)
     ):
         raise _invalid_costs(rows, topology)
 
-    table = _table(
-        rows.shape[:-dims], costs.shape[:-dims], batch, tuple(numbers[-2:]) if ends is None else (0, 0)
-    )
-    if ends is not None:
-        table = table.copy()
-        given = ends.numpy(force=True)
-        table[..., SOURCE : TARGET + 1] = _cell_numbers(given, *costs.shape[-2:]) if arcs is None else given
-    flat = rows.reshape(math.prod(rows.shape[:-dims]), math.prod(rows.shape[-dims:]))
-    return Trips(topology, flat, table.reshape(-1, 5), batch)
+    if ends is None:
+        batch = shape[:-dims]
+        table, flat_shape = _layout(rows.shape, shape, batch, numbers[-2], numbers[-1])
+    else:
+        batch, given = batch_shape(costs, ends, arcs), ends.numpy(force=True)
+        table, flat_shape = _layout(rows.shape, shape, batch, 0, 0)
+        table, pairs = table.copy(), _cell_numbers(given, *shape[-2:]) if arcs is None else given
+        table.reshape(*batch, 5)[..., SOURCE : TARGET + 1] = pairs
+    return Trips(topology, rows.reshape(flat_shape), table, batch)
 
 
 @lru_cache(maxsize=8)
-def _table(
-    stored: tuple[int, ...], rows: tuple[int, ...], batch: tuple[int, ...], ends: tuple[int, ...]
-) -> np.ndarray:
-    """For trips with the same ends. It is kept, since making it takes as long as solving a small batch."""
-    table = np.empty((*batch, 5), np.int64)
-    table[..., SOURCE : TARGET + 1] = ends
-    for column, shape in ((STORED, stored), (ROW, rows), (INDEX, batch)):
-        table[..., column] = np.arange(math.prod(shape)).reshape(shape)
-    return table
+def _layout(
+    stored: tuple[int, ...], shape: tuple[int, ...], batch: tuple[int, ...], source: int, target: int
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """The table of trips with the same ends, and the shape of `Trips.costs`.
+
+    They are kept, since making them takes as long as solving a small batch.
+    """
+    table, axes = np.empty((*batch, 5), np.int64), len(batch)
+    table[..., SOURCE : TARGET + 1] = source, target
+    for column, own in ((STORED, stored[:axes]), (ROW, shape[:axes]), (INDEX, batch)):
+        table[..., column] = np.arange(math.prod(own)).reshape(own)
+    return table.reshape(-1, 5), (math.prod(stored[:axes]), math.prod(stored[axes:]))
 
 
 def outside_grid(name: str, cell: tuple[int, ...], height: int, width: int) -> ValueError:
@@ -93,12 +102,14 @@ def outside_grid(name: str, cell: tuple[int, ...], height: int, width: int) -> V
 
 
 def _cell_numbers(ends: np.ndarray, height: int, width: int) -> np.ndarray:
-    cells, sides = ends.reshape(*ends.shape[:-1], 2, 2), np.array([height, width])
-    if (outside := ((cells < -sides) | (cells >= sides)).any(-1)).any():
-        *index, end = np.argwhere(outside)[0].tolist()
-        name = f"{('source', 'target')[end]}{index}"
-        raise outside_grid(name, tuple(cells[(*index, end)].tolist()), height, width)
-    return cells % sides @ np.array([width, 1])
+    """From (..., 4) rows and columns to (..., 2) nodes."""
+    sides = np.array((height, width, height, width))
+    if np.count_nonzero(outside := np.maximum(ends, ~ends) >= sides):  # ~x is −x − 1
+        *index, axis = np.argwhere(outside)[0].tolist()
+        name, first = f"{('source', 'target')[axis // 2]}{index}", axis - axis % 2
+        raise outside_grid(name, tuple(ends[tuple(index)][first : first + 2].tolist()), height, width)
+    cells = ends % sides
+    return cells[..., ::2] * width + cells[..., 1::2]
 
 
 def _place(index: int, shape: tuple[int, ...]) -> list[int]:

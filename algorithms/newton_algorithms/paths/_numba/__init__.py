@@ -1,4 +1,4 @@
-"""The CPU back end. Every kernel returns tensors."""
+"""The CPU back end. Every kernel returns tensors, but for `dijkstra`, which returns arrays."""
 
 from .bellman_ford import derivatives
 from .dijkstra import dijkstra

@@ -3,9 +3,7 @@
 import math
 
 import numpy as np
-import torch
 from numba import uint64
-from torch import Tensor
 
 from newton_losses._core.launcher import Kernel, count_workers, tasks_of
 from newton_losses._core.simd import Arrays
@@ -17,7 +15,7 @@ from .search import end_of_group, forget, load_costs, new_search, settle
 _UNREACHABLE, _NO_ROOM = -1, -2
 
 
-def dijkstra(trips: Trips, sparse: bool = False) -> tuple[Tensor, Tensor]:
+def dijkstra(trips: Trips, sparse: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The paths' masks (trips, costs) or the places of their ones, and their numbers of moves or −1."""
     topology, costs, table = trips.topology, trips.costs, trips.grouped_by(TARGET)
     arcs = topology.leaving if topology.is_acyclic else topology.entering
@@ -32,11 +30,11 @@ def dijkstra(trips: Trips, sparse: bool = False) -> tuple[Tensor, Tensor]:
         inputs = costs, table, *arcs, topology.order, topology.rank
         _solve(workers, inputs, (topology.is_grid, sparse), (masks, places, counts, moves))
         if not sparse:
-            return torch.from_numpy(masks), torch.from_numpy(moves)
+            return masks, moves
         found += [listed[:count] for listed, count in zip(places, counts, strict=True)]
         table, expected_moves = table[moves[table[:, INDEX]] == _NO_ROOM], 4 * expected_moves
         if not len(table):
-            return torch.from_numpy(np.concatenate(found)), torch.from_numpy(moves)
+            return np.concatenate(found), moves
 
 
 @Kernel
