@@ -11,13 +11,13 @@ from ._grid import Grid
 from ._topology import Operands
 from ._trips import batch_shape, problem_axes
 
-_DEFAULT_GRID = Grid()
+_DEFAULT_GRID, _GRAPH_TYPES = Grid(), (Graph, Grid)
 
 
 def check_graph(graph: Graph | Grid | None) -> Graph | Grid:
     if graph is None:
         return _DEFAULT_GRID
-    if not isinstance(graph, Graph | Grid):
+    if not isinstance(graph, _GRAPH_TYPES):
         raise TypeError(
             f"graph must be a newton_algorithms Graph or Grid; got {type(graph).__module__}."
             f"{type(graph).__name__}. Convert it with Graph.from_networkx or Graph.from_scipy."

@@ -105,16 +105,16 @@ def pack_graph(nodes: int, edges: np.ndarray, directed: bool) -> tuple[np.ndarra
 
 def graph_topology(arcs: Tensor, numbers: list[int]) -> Topology:
     packed, (nodes, count, directed) = arcs.numpy().view(np.uint32), numbers[:3]
-    middle, size = nodes + 1 + count, nodes + 1 + 2 * count
-
-    def adjacency(part: np.ndarray) -> Adjacency:
-        return Adjacency(part[: nodes + 1], part[nodes + 1 : middle], part[middle:size])
-
-    entering = adjacency(packed)
+    entering = _unpacked(packed, nodes + 1, count)
     if not directed:
         return Topology(entering, entering, _NO_NODES, _NO_NODES, False)
-    sorting = packed[2 * size :]
-    return Topology(entering, adjacency(packed[size:]), sorting[:nodes], sorting[nodes:], False)
+    size = nodes + 1 + 2 * count
+    leaving, sorting = _unpacked(packed[size:], nodes + 1, count), packed[2 * size :]
+    return Topology(entering, leaving, sorting[:nodes], sorting[nodes:], False)
+
+
+def _unpacked(part: np.ndarray, starts: int, count: int) -> Adjacency:
+    return Adjacency(part[:starts], part[starts : starts + count], part[starts + count : starts + 2 * count])
 
 
 @lru_cache(maxsize=32)

@@ -30,7 +30,7 @@ class Trips(NamedTuple):
 
     def grouped_by(self, end: int) -> np.ndarray:
         """The table, with the trips that share their costs and this end next to each other."""
-        if len(self.costs) == len(self.table):
+        if len(self.costs) >= len(self.table):
             return self.table
         return self.table[np.lexsort(self.table[:, (ROW, end, STORED)].T)]
 

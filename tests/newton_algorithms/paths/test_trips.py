@@ -49,6 +49,36 @@ def test_own_ends_equal_a_loop(solver, batch, is_grid):
         assert_close(*(torch.autograd.grad(x.square().sum(), costs) for x in (together, alone)))
 
 
+@pytest.mark.parametrize("kind", ["distinct", "zeros and ties", "rounded ties", "walls", "scales"])
+@pytest.mark.parametrize("layout", ["grid", "undirected", "directed"])
+def test_many_targets_of_one_source_get_the_paths_that_they_get_alone(kind, layout):
+    g = nx.convert_node_labels_to_integers(nx.grid_2d_graph(7, 7))
+    graph = Graph(
+        [*g.edges, *g.edges][:-70] if layout == "undirected" else g.to_directed().edges,
+        directed=layout == "directed",
+    )
+    between = partial(Grid, 8) if layout == "grid" else graph.between
+    costs = torch.rand(20, 1, 1, *((7, 7) if layout == "grid" else graph.costs.shape), dtype=torch.float64)
+    costs = {
+        "zeros and ties": (3 * costs).floor(),
+        "rounded ties": (9 * costs).ceil() / 10,
+        "walls": costs.index_fill(-1, torch.tensor([6]), math.inf),
+        "scales": 10 ** (40 * costs - 20),
+    }.get(kind, costs)
+    nodes = torch.cartesian_prod(torch.arange(7), torch.arange(6)) if layout == "grid" else torch.arange(42)
+    sources, targets = nodes[[0, 24], None], nodes[10:34]
+    alone = shortest_path(costs.expand(-1, 2, 24, *costs.shape[3:]).contiguous(), between(sources, targets))
+    assert torch.equal(shortest_path(costs, between(sources, targets)), alone)
+    assert torch.equal(shortest_path(costs, between(sources, targets), sparse=True).to_dense(), alone)
+
+
+@pytest.mark.parametrize(("wall", "index"), [(0, 0), (15, 15)])
+def test_an_unreachable_target_among_many_is_named(wall, index):
+    costs = torch.rand(16).index_fill(0, torch.tensor(wall), math.inf).view(4, 4)
+    with pytest.raises(ValueError, match=rf"unreachable in problem \[{index}\]"):
+        shortest_path(costs, Grid(target=torch.cartesian_prod(torch.arange(4), torch.arange(4))))
+
+
 def test_ends_may_be_lists_arrays_or_a_data_loaders_tensors():
     costs, pairs = torch.rand(15), [(0, 7), (3, 3), (9, 1)]
     expected = torch.stack([shortest_path(costs, PETERSEN.between(*pair)) for pair in pairs])
