@@ -92,6 +92,16 @@ def test_ends_may_be_lists_arrays_or_a_data_loaders_tensors():
     assert lattice.route(shortest_path(lattice.costs, lattice)) == [[(0, 0), (0, 1)], [(0, 0), (1, 0)]]
 
 
+@pytest.mark.parametrize("steps", [None, 9])
+def test_a_soft_path_may_be_changed_in_place(steps):
+    costs = torch.rand(2, 4, 4, requires_grad=True)
+    changed, copied = (
+        soft_shortest_path(costs, steps=steps).mul_(2),
+        2 * soft_shortest_path(costs, steps=steps),
+    )
+    assert_close(*(torch.autograd.grad(x.square().sum(), costs) for x in (changed, copied)))
+
+
 def test_ends_may_be_mapped_over():
     costs, goals = torch.rand(3, 2, 4, 4), torch.randint(4, (3, 2))
     for solver in (shortest_path, soft_shortest_path):

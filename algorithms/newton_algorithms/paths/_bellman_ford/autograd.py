@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from newton_losses._core.autograd import Function
+from newton_losses._core.autograd import Function, fused
+from newton_losses._core.torch_private import is_concrete
 
 from .._vjp import vjp
 from . import definition
-from .dispatch import evaluate, plan, relaxed_operator
+from .dispatch import backend_for, evaluate, plan, relaxed_operator
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,15 @@ class Settings:
 
 
 def differentiable_path(costs: Tensor, settings: Settings) -> Tensor:
-    return (_Path if torch.compiler.is_compiling() else _ForwardModePath).apply(costs, settings)
+    def by_operator(costs: Tensor) -> Tensor:
+        return (_Path if torch.compiler.is_compiling() else _ForwardModePath).apply(costs, settings)
+
+    if not (is_concrete(costs) and costs.is_cpu and costs.numel()):
+        return by_operator(costs)
+    fixed = costs.detach()
+    run = partial(evaluate, backend_for(fixed), plan(fixed, *settings.operands), fixed)
+    path = run(None, None)[0].detach()  # autograd lets no one change a view that a function returned
+    return fused(costs, (path, lambda cotangent: run(cotangent, None)[1]), by_operator)
 
 
 class _Path(Function):

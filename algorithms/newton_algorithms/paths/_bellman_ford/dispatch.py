@@ -84,6 +84,10 @@ def _default_steps(trips: Trips, fewest_moves: np.ndarray) -> np.ndarray:
     return base << np.ceil(np.log2(1.5 * nodes_on_path / base)).clip(min=0).astype(np.int64)
 
 
+def backend_for(costs: Tensor) -> Backend:
+    return kernels("paths", costs.device.type).get("bellman_ford", definition.derivatives)
+
+
 def evaluate(
     backend: Backend, planned: Plan, costs: Tensor, *directions: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -122,9 +126,8 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     if not costs.numel():
         return _fake(costs)
-    backend = kernels("paths", costs.device.type).get("bellman_ford", definition.derivatives)
     planned = plan(costs, ends, arcs, numbers, sharpness, steps, is_while)
-    return evaluate(backend, planned, costs, cotangent, tangent)
+    return evaluate(backend_for(costs), planned, costs, cotangent, tangent)
 
 
 def _fake(costs: Tensor, *_: object) -> tuple[Tensor, Tensor]:

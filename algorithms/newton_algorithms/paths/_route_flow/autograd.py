@@ -27,9 +27,22 @@ class Settings:
 def route_flow(costs: Tensor, operands: Operands, temperature: float) -> Tensor:
     """Each trip's own flow."""
     ends, arcs, numbers = operands
-    costs = costs.expand(result_shape(costs, ends, arcs))
+    costs = costs if ends is None else costs.expand(result_shape(costs, ends, arcs))
     ones = torch.ones(batch_shape(costs, ends, arcs), dtype=costs.dtype, device=costs.device)
-    return _derivative(costs, ends, ones, None, Settings(arcs, numbers, temperature))
+
+    def definition(costs: Tensor) -> Tensor:
+        return _derivative(costs, ends, ones, None, Settings(arcs, numbers, temperature))
+
+    if not is_concrete(costs):
+        return definition(costs)
+    fixed = costs.detach()
+
+    def flows(directions: Tensor | None) -> Tensor:
+        found = evaluate(fixed, operands, ones, directions, temperature)[1]
+        assert found is not None
+        return found.detach()  # autograd lets no one change a view that a function returned
+
+    return fused(costs, (flows(None), lambda cotangent: flows(cotangent.unsqueeze(-1))), definition)
 
 
 def soft_distance(costs: Tensor, operands: Operands, temperature: float) -> Tensor:

@@ -28,9 +28,8 @@ def evaluate(
     along = costs.new_empty(*shape, 0) if directions is None else directions.reshape(*shape, count)
     flat_weights = None if weights is None else weights.reshape(len(trips.table))
     backend = kernels("paths", "cpu")
-    values, gradient = backend["route_flow"](
-        trips, temperature, flat_weights, along[..., :_KERNEL_DIRECTIONS]
-    )
+    first = along if count <= _KERNEL_DIRECTIONS else along[..., :_KERNEL_DIRECTIONS]
+    values, gradient = backend["route_flow"](trips, temperature, flat_weights, first)
     if len(values) and (blocked := values.numpy() == math.inf).any():
         raise trips.unreachable(int(blocked.argmax()))
     if count > _KERNEL_DIRECTIONS:
@@ -39,9 +38,7 @@ def evaluate(
         values, gradient = definition.derivatives(
             trips, ranks, temperature, costs.reshape(shape), flat_weights, along
         )
-    return values.to(costs).view(trips.batch), None if weights is None else gradient.to(costs).view(
-        costs.shape
-    )
+    return values.to(costs).view(trips.batch), None if weights is None else gradient.to(costs).view_as(costs)
 
 
 def _run(
