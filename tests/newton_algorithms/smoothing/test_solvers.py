@@ -265,6 +265,37 @@ def test_numpy_functions_may_return_arrays_or_numbers():
 
 
 @pytest.mark.parametrize(
+    "indices",
+    [
+        lambda c: (np.arange(3), c.argmin(1) - 3),
+        lambda c: np.nonzero(c < 0.5),
+        lambda c: (np.ones(3, bool), c.argmin(1)),
+        lambda c: (np.array([0]), c.argmin(1)),
+        lambda c: (slice(None), c[0].argmin()),
+        lambda c: ([0], [c[0].argmin()]),
+    ],
+    ids=["negative", "ragged", "boolean", "broadcast", "slice", "lists"],
+)
+def test_a_batch_of_index_tuples_is_read_as_numpy_reads_each(indices):
+    costs, expected = torch.rand(20, 3, 3), np.zeros((20, 3, 3), np.float32)
+    for mask, own in zip(expected, costs.numpy(), strict=True):
+        mask[indices(own)] = 1
+    assert_close(numpy_solver(indices, dims=2)(costs), torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_smoothed_squared_error_is_its_formula(reduction):
+    solver, (costs, truth) = smoothed(shortest_path, sigma=0.5, dims=2), problem()
+    loss, scale = SmoothedSquaredError(solver, reduction=reduction), 4 if reduction == "sum" else 1
+    for x in (costs, truth):
+        x.requires_grad_()
+        torch.manual_seed(1)
+        found = torch.autograd.grad(loss(costs, truth).mean(), x)[0]
+        torch.manual_seed(1)
+        assert_close(found, scale * torch.autograd.grad(squared(solver)(costs, truth).mean(), x)[0])
+
+
+@pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: smoothed(abs, sigma=0), ValueError, "sigma"),
@@ -280,6 +311,7 @@ def test_numpy_functions_may_return_arrays_or_numbers():
         (lambda: FenchelYoungLoss(cheapest)(torch.ones(2, 3), torch.ones(3)), ValueError, "true_solution"),
         (lambda: SmoothedSquaredError(smoothed(abs)), TypeError, "dims"),
         (lambda: assignment(torch.ones(3)), ValueError, "2 axes"),
+        (lambda: numpy_solver(lambda c: (c.argmin(1),), dims=2)(torch.ones(9, 2, 2)), ValueError, "2 index"),
     ],
 )
 def test_bad_input(call, error, message):
