@@ -106,7 +106,7 @@ class _NumpySolver:
             pairs = zip(problems, instances, strict=True)
             results = [self._solver(problem, *args, **kwargs) for problem, (args, kwargs) in pairs]
         else:
-            results = [self._solver(problems[index]) for index in range(len(problems))]
+            results = [self._solver(problem) for problem in problems]
         if results and not isinstance(results[0], tuple):
             stacked = np.array(results, dtype=np.float64)
             return cast(torch.from_numpy(stacked.reshape(leading + stacked.shape[1:])), costs.dtype)

@@ -20,7 +20,7 @@ def gaps(
     z, labels = as_array(costs), as_array(truth)
     batch = z.shape[1 : z.ndim - dims]
     dense, sums, losses = np.empty_like(z), np.empty_like(labels), np.empty(batch, z.dtype)
-    workers = count_workers(losses.size, 0.0005 * z.size)
+    workers = count_workers(losses.size, 0.0003 * z.size)
     least, inputs = np.empty(workers), (z.ravel(), labels.ravel(), as_array(solutions).ravel())
     _subtract(workers, inputs, options, (dense.ravel(), sums.ravel(), losses.ravel(), least))
     if (lowest := min(least.tolist())) == -math.inf:
