@@ -11,13 +11,13 @@ from ._grid import Grid
 from ._topology import Operands
 from ._trips import batch_shape, problem_axes
 
-_DEFAULT_GRID = Grid()
+_DEFAULT_GRID, _GRAPH_TYPES = Grid(), (Graph, Grid)
 
 
 def check_graph(graph: Graph | Grid | None) -> Graph | Grid:
     if graph is None:
         return _DEFAULT_GRID
-    if not isinstance(graph, Graph | Grid):
+    if not isinstance(graph, _GRAPH_TYPES):
         raise TypeError(
             f"graph must be a newton_algorithms Graph or Grid; got {type(graph).__module__}."
             f"{type(graph).__name__}. Convert it with Graph.from_networkx or Graph.from_scipy."
@@ -33,7 +33,9 @@ def prepare(costs: Tensor, graph: Graph | Grid | None) -> tuple[Tensor, torch.dt
     ends, arcs, numbers = operands = graph._operands(costs)
     if ends is None:
         return costs, dtype, operands
-    own, theirs = tuple(costs.shape[: -graph.dims]), tuple(ends.shape[:-1])
+    own, theirs = tuple(costs.shape)[: -graph.dims], tuple(ends.shape)[:-1]
+    if own == theirs:
+        return costs, dtype, operands
     if any(a != b and 1 not in (a, b) for a, b in zip(own[::-1], theirs[::-1], strict=False)):
         raise ValueError(f"the costs' batch axes {own} do not broadcast against those of the ends, {theirs}")
     extra = len(theirs) - len(own)
