@@ -9,6 +9,7 @@ BACKENDS = {
     ("sorting", "cpu"): ".sorting._numba",
     ("sorting", "cuda"): ".sorting._triton",  # torch calls ROCm's devices "cuda" too
     ("paths", "cpu"): ".paths._numba",
+    ("smoothing", "cpu"): ".smoothing._numba",
 }
 
 

@@ -1,7 +1,6 @@
 """Exact shortest paths."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from newton_losses._core.operators import define_operator
@@ -50,7 +49,7 @@ def shortest_path(costs: Tensor, graph: Graph | Grid | None = None, *, sparse: b
 
 def _paths(costs: Tensor, operands: Operands, sparse: bool) -> Tensor:
     if sparse:
-        places = solve(plan_trips(costs, *operands), sparse=True)[0]
+        places = solve(plan_trips(costs, *operands), None)[0].numpy()
         return build_masks(places, result_shape(costs, *operands[:2]), sparse=True).to(costs)
     return _solve(costs, *operands) if is_concrete(costs) else _operator(costs.detach(), *operands)
 
@@ -76,9 +75,10 @@ _declared: DeclaredSolver = shortest_path  # type: ignore[assignment]
 _declared.declare, _declared.declare_dims = _declare, _declare_dims
 
 
-def solve(trips: Trips, *, sparse: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """On the host, the masks (trips, costs) or the places of their ones, and each path's number of moves."""
-    paths, moves = kernels("paths", "cpu")["dijkstra"](trips, sparse)
+def solve(trips: Trips, shape: tuple[int, ...] | None = (-1,)) -> tuple[Tensor, np.ndarray]:
+    """On the host, the masks in this shape or else the places of their ones, and each path's moves."""
+    paths, counts = kernels("paths", "cpu")["dijkstra"](trips, shape)
+    moves = counts.numpy()
     if len(moves) and moves[worst := moves.argmin()] < 0:
         raise trips.unreachable(worst)
     return paths, moves
@@ -87,7 +87,7 @@ def solve(trips: Trips, *, sparse: bool = False) -> tuple[np.ndarray, np.ndarray
 def _solve(costs: Tensor, ends: Tensor | None, arcs: Tensor | None, numbers: list[int]) -> Tensor:
     trips = plan_trips(costs, ends, arcs, numbers)
     shape = costs.shape if ends is None else result_shape(costs, ends, arcs)
-    paths = torch.from_numpy(solve(trips)[0].reshape(shape))
+    paths = solve(trips, shape)[0]
     return paths if costs.is_cpu else paths.to(costs.device)
 
 

@@ -233,7 +233,7 @@ class Graph:
             return
         self._pair = [first, last]
         ones = torch.ones(len(self.edges), dtype=torch.float32, device="cpu")
-        if kernels("paths", "cpu")["dijkstra"](plan_trips(ones, *self._operands(ones)))[1].item() < 0:
+        if kernels("paths", "cpu")["dijkstra"](plan_trips(ones, *self._operands(ones)), (-1,))[1].item() < 0:
             raise ValueError(f"the target {target!r} is unreachable from the source {source!r}")
 
     def _check_costs(self, costs: Tensor) -> None:

@@ -6,11 +6,9 @@ from torch import Tensor
 
 from newton_losses._core.torch_private import is_concrete
 
-from .._backends import BACKENDS, kernels
+from .._backends import kernels
 from ._solutions import aligned, check_excess, finite, inner, sample_mean, total
 from ._solving import Solved
-
-BACKENDS["smoothing", "cpu"] = ".smoothing._numba"
 
 
 class Gaps:

@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+import torch
 from numba import uint64
+from torch import Tensor
 
 from newton_losses._core.launcher import Kernel, count_workers, tasks_of
 from newton_losses._core.simd import Arrays
@@ -20,13 +22,13 @@ _ROUNDING = 1e-15  # of a sum, for each of its terms
 _NO_PLACES, _NO_COUNTS = np.empty((0, 0), np.int64), np.empty(0, np.int64)
 
 
-def dijkstra(trips: Trips, sparse: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The paths' masks (trips, costs) or the places of their ones, and their numbers of moves or −1.
+def dijkstra(trips: Trips, shape: tuple[int, ...] | None) -> tuple[Tensor, Tensor]:
+    """The paths' masks in this shape, or else the places of their ones; and their numbers of moves or −1.
 
     The search from the target decides between equally cheap paths. Where a source has many targets, one
     search from there first finds all the paths that tie with no other.
     """
-    costs, table, found = trips.costs, trips.table, []
+    costs, table, found, sparse = trips.costs, trips.table, [], shape is None
     masks = np.zeros((0 if sparse else len(table), costs.shape[1]), costs.dtype)
     moves = np.empty(len(table), np.int64)
     if len(costs) < len(table):
@@ -35,7 +37,8 @@ def dijkstra(trips: Trips, sparse: bool = False) -> tuple[np.ndarray, np.ndarray
             trips = trips._replace(table=table[moves[table[:, INDEX]] == _MAY_TIE])
         table = trips.grouped_by(TARGET)
     found += _launch(trips, table, TARGET, sparse, masks, moves)
-    return np.concatenate(found) if sparse else masks, moves
+    paths = np.concatenate(found) if shape is None else masks.reshape(shape)
+    return torch.from_numpy(paths), torch.from_numpy(moves)
 
 
 def _fan_out(trips: Trips) -> bool:
