@@ -1,5 +1,6 @@
 """The gradient and Hessian of a loss that the wrapper knows nothing about."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from ._graph import LossGraph
 from ._scalars import is_finite, read
 
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
-_BATCHED_ELEMENTS = 2**16
+_BATCHED_ELEMENTS = 2**18
 
 # Rows whose products disagree by more than this fraction are tested for coupling exactly.
 _SUSPICIOUS = 1e-4
@@ -132,12 +133,12 @@ class AutogradHessians:
         images = None
         if self._batched and len(tangents) > 1 and self._y.numel() < _BATCHED_ELEMENTS:
             try:
-                images = self._product(shaped, batched=True)
+                images = self._vectorised(shaped)
             except RuntimeError:  # some backward passes cannot be vectorised
                 self._batched = False
         if images is None:
             try:
-                each = [self._product(tangent, batched=False) for tangent in shaped]
+                each = [self._product(tangent) for tangent in shaped]
             except (NotTwiceDifferentiableError, torch.OutOfMemoryError):
                 raise
             except RuntimeError as error:
@@ -145,7 +146,14 @@ class AutogradHessians:
             images = each[0].unsqueeze(0) if len(each) == 1 else torch.stack(each)
         return images.reshape(tangents.shape)
 
-    def _product(self, tangent: Tensor, *, batched: bool) -> Tensor:
+    def _vectorised(self, tangents: Tensor) -> Tensor:
+        if self._graph.custom_nodes:  # `vmap` refuses most of them; autograd's own, slower batching does not
+            return self._product(tangents, batched=True)
+        with warnings.catch_warnings():  # it warns of each operation that it has to loop over
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(self._product)(tangents)
+
+    def _product(self, tangent: Tensor, *, batched: bool = False) -> Tensor:
         (image,) = torch.autograd.grad(
             self._gradient, self._y, tangent, retain_graph=True, allow_unused=True, is_grads_batched=batched
         )

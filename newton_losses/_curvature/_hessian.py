@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..linalg._cholesky import damped_cholesky
 from ..linalg._krylov import expand_by_products
 from ..linalg._solve import expand
 from ._problem import Problem, Solution
@@ -31,7 +32,12 @@ def hessian(problem: Problem, damping: float, indefinite: str) -> Solution:
         return (total + total.T).mul_(0.5)
 
     if size <= max(_DENSE_LIMIT, _DENSE_PER_ROW * count):
-        dense = expand(group.sum(own_matrix()) / count, gradients)
+        mean = group.sum(own_matrix()) / count
+        factor = _damped_factor(mean, damping, indefinite, problem.rows.dtype)
+        if factor is not None:
+            directions = torch.cholesky_solve(gradients.T, factor).T
+            return Solution(directions, damping, lambda: torch.linalg.eigvalsh(mean))
+        dense = expand(mean, gradients)
         return Solution(dense.scaled(gains(dense.eigenvalues)), damping, lambda: dense.eigenvalues)
 
     matrix = None if hessians.matrix_free else own_matrix()
@@ -45,3 +51,18 @@ def hessian(problem: Problem, damping: float, indefinite: str) -> Solution:
     directions = ritz.scaled(gains(ritz.eigenvalues)).split(problem.counts)[group.rank]
     eigenvalues = ritz.eigenvalues[ritz.coefficients != 0]
     return Solution(directions, damping, lambda: eigenvalues)
+
+
+def _damped_factor(matrix: Tensor, damping: float, indefinite: str, dtype: torch.dtype) -> Tensor | None:
+    """The Cholesky factor of C + λI, if it gives the directions that C's eigenvectors would.
+
+    A convex loss's C is singular as often as not, and rounding leaves it eigenvalues just below zero. Their
+    sign is of no account while they are within rounding error of λ.
+    """
+    if not damping or not matrix.is_cpu:  # asking whether it succeeded would stall a device
+        return None
+    rounding = len(matrix) ** 0.5 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    if indefinite == "abs" and damped_cholesky(matrix, rounding * damping)[1]:
+        return None
+    factor, failed = damped_cholesky(matrix, damping)
+    return None if failed else factor
