@@ -1,6 +1,5 @@
 """The gradient and Hessian of a loss that the wrapper knows nothing about."""
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._core.precision import cast_like, product, to_float64, without_autocast
+from ._core.torch_private import quiet_vmap
 from ._graph import LossGraph
 from ._scalars import is_finite, read
 
@@ -109,7 +109,7 @@ class AutogradHessians:
             probe = 1 + torch.rand(self._size, generator=generator, device="cpu").to(probe)
             image = self._backward(probe.expand(1, self._count, -1))[0]
         errors = self._backward((factors * probe).unsqueeze(0))[0].addcmul(factors, image, value=-1)
-        error, size = (torch.linalg.vector_norm(x, torch.inf, 1) for x in (errors, image))
+        error, size = errors.abs_().amax(1), image.abs().amax(1)
         if (error > _SUSPICIOUS * size).any():
             self._refuse_coupling(probe)
 
@@ -149,9 +149,7 @@ class AutogradHessians:
     def _vectorised(self, tangents: Tensor) -> Tensor:
         if self._graph.custom_nodes:  # `vmap` refuses most of them; autograd's own, slower batching does not
             return self._product(tangents, batched=True)
-        with warnings.catch_warnings():  # it warns of each operation that it has to loop over
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return torch.vmap(self._product)(tangents)
+        return quiet_vmap(self._product, tangents)
 
     def _product(self, tangent: Tensor, *, batched: bool = False) -> Tensor:
         (image,) = torch.autograd.grad(

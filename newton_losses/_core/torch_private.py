@@ -46,3 +46,32 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def copy_on_write(x: Tensor) -> Tensor:
+    """A copy of `x` that shares its memory until either is written to, where that is safe.
+
+    A write moves the whole storage, so it must be no larger than `x`. Nor may NumPy or another process point
+    into it, which torch marks by forbidding a resize.
+    """
+    if x.is_cpu and is_concrete(x) and x.layout == torch.strided and x.is_contiguous():
+        storage = x.untyped_storage()
+        if storage.resizable() and storage.nbytes() == x.nbytes:
+            try:
+                return torch._lazy_clone(x)
+            except RuntimeError:  # memory from an allocator that cannot share it
+                pass
+    return x.clone()
+
+
+def quiet_vmap(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """`vmap`, without its warning about each operation that it has to loop over.
+
+    A warnings filter would do, but changing one makes Python repeat every warning that it has shown once.
+    """
+    set_warning = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    set_warning(False)
+    try:
+        return torch.vmap(function)(batch)
+    finally:
+        set_warning(True)

@@ -32,7 +32,7 @@ def hessian(problem: Problem, damping: float, indefinite: str) -> Solution:
         return (total + total.T).mul_(0.5)
 
     if size <= max(_DENSE_LIMIT, _DENSE_PER_ROW * count):
-        mean = group.sum(own_matrix()) / count
+        mean = group.sum(own_matrix()).div_(count)
         factor = _damped_factor(mean, damping, indefinite, problem.rows.dtype)
         if factor is not None:
             directions = torch.cholesky_solve(gradients.T, factor).T

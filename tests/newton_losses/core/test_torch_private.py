@@ -5,7 +5,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from newton_losses._core.torch_private import backward_keeps_graph, eager_apply, is_concrete, is_eager
+from newton_losses._core.torch_private import (
+    backward_keeps_graph,
+    copy_on_write,
+    eager_apply,
+    is_concrete,
+    is_eager,
+    quiet_vmap,
+)
 
 
 def in_forward_mode(function, x):
@@ -69,3 +76,35 @@ def test_eager_apply_records_the_function():
     x = torch.zeros((), requires_grad=True)
     y = eager_apply(Reversed)(x)
     assert (y, *torch.autograd.grad(y, x)) == (1, -1)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_copy_shares_memory_until_a_write(written):
+    x = torch.zeros(4)
+    pair = x, copy_on_write(x)
+    assert torch._C._data_address(pair[0]) == torch._C._data_address(pair[1])
+    pair[written].add_(1)
+    assert [tensor.sum() for tensor in pair] == [4 * (written == 0), 4 * (written == 1)]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.zeros(2, 4)[0],
+        torch.zeros(4).share_memory_(),
+        torch.from_numpy(torch.zeros(4).numpy()),
+        torch.zeros(4).numpy().base,
+    ],
+    ids=["slice", "shared between processes", "from NumPy", "seen by NumPy"],
+)
+def test_memory_that_others_point_into_stays_where_it_is(x):
+    address, copy = x.data_ptr(), copy_on_write(x)
+    assert x.add_(1).data_ptr() == address
+    assert not copy.any()
+
+
+def test_vmap_loops_without_a_warning():
+    x = torch.rand(2, 5)
+    found = quiet_vmap(torch.histc, x)
+    with pytest.warns(UserWarning, match="performance drop"):
+        assert torch.equal(found, torch.vmap(torch.histc)(x))
