@@ -26,6 +26,7 @@ class Measurement:
     Attributes:
         counts: The number of samples in each part, (parts, 1).
         work: The Hessian-vector products taken so far. A matrix counts as m of them.
+        lone_image: The probe's image under a single sample's Hessian, if there was none to compare it with.
     """
 
     def __init__(self, problem: Problem, axes: Axes) -> None:
@@ -44,19 +45,27 @@ class Measurement:
         self._generator = torch.Generator().manual_seed(0)
         self._matrices: Tensor | None = None
         self.work = 0
+        self.lone_image: Tensor | None = None
 
-    def is_promising(self) -> bool:
-        """False if one probe shows a multiple of the identity, or samples that have nothing in common."""
+    def is_promising(self, earlier: Tensor | None) -> bool:
+        """False if one probe shows a multiple of the identity, or samples that have nothing in common.
+
+        A batch of one is compared with the `lone_image` of an `earlier` one, if that is given.
+        """
         if not self._hessians.matrix_free:
             return self._size <= LARGEST_MATRIX
         if self._size <= _CHEAP:
             return True
         probe = self._signs(1)
-        images = self._products(probe)[:, 0]
-        mean = self._fractions @ images
-        variance = (self.counts * (images - mean).square()).sum() / max(len(images) - 1, 1)
+        images, counts = self._products(probe)[:, 0], self.counts
+        if len(images) == 1 and earlier is None:
+            self.lone_image = images[0]
+        elif len(images) == 1 and earlier is not None:
+            images, counts = torch.stack([earlier.to(images), images[0]]), counts.expand(2, 1)
+        mean = counts.T / counts.sum() @ images
+        variance = (counts * (images - mean).square()).sum() / max(len(images) - 1, 1)
         square, isotropic = mean.square().sum(), (mean * probe).sum().square() / self._size
-        anisotropic = square - isotropic - 2 * variance / self.counts.sum()
+        anisotropic = square - isotropic - 2 * variance / counts.sum()
         return bool((anisotropic > _LEAST_ANISOTROPY * isotropic) & (variance < MOST_VARIATION * square))
 
     def factors(self) -> list[Tensor]:

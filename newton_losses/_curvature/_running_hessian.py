@@ -75,8 +75,11 @@ class RunningHessian(NamedTuple):
         axes = axes_of(problem.shape)
         spectrum = self.spectrum or Spectrum.unknown(axes, problem.rows.device)
         measurement = Measurement(problem, axes)
-        if not measurement.is_promising():
-            return _waiting(_IDLE_INTERVAL - 1, spectrum._replace(gains=torch.ones_like(spectrum.gains)))
+        if not measurement.is_promising(spectrum.lone_image):
+            return _waiting(_IDLE_INTERVAL - 1, spectrum.idle())
+        if measurement.lone_image is not None and not spectrum.batches:
+            # One sample cannot show that the curvature is erratic, and four costly refreshes would follow.
+            return _waiting(0, spectrum._replace(mean=measurement.lone_image))
         spectrum = spectrum.after(problem, measurement)
         interval = (
             max(_LEAST_INTERVAL, _STEPS_PER_PRODUCT * measurement.work) if spectrum.parts >= PARTS else 1

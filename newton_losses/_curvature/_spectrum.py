@@ -21,7 +21,7 @@ class Spectrum(NamedTuple):
 
     Attributes:
         factors: The matrices whose eigenvectors make the basis.
-        mean: The curvature along each vector of the basis.
+        mean: The curvature along each vector of the basis. Until a batch is measured, any `lone_image`.
         variance: Its variance from one sample to the next.
         gains: P's eigenvalues.
         batches: How many batches were measured.
@@ -41,8 +41,17 @@ class Spectrum(NamedTuple):
     @classmethod
     def unknown(cls, axes: Axes, device: torch.device | str) -> "Spectrum":
         zeros = torch.zeros(math.prod(axes), dtype=torch.float64, device=device)
-        factors = tuple(zeros.new_zeros(axes[position], axes[position]) for position in rotated_axes(axes))
+        factors = tuple(zeros[0].expand(axes[position], axes[position]) for position in rotated_axes(axes))
         return cls(Basis(axes, factors), factors, zeros, zeros, zeros + 1)
+
+    @property
+    def lone_image(self) -> Tensor | None:
+        return self.mean if not self.batches and self.mean.any() else None
+
+    def idle(self) -> "Spectrum":
+        """After a probe has found nothing to correct."""
+        mean = self.mean if self.batches else torch.zeros_like(self.mean)
+        return self._replace(mean=mean, gains=torch.ones_like(mean))
 
     def after(self, problem: Problem, measurement: Measurement) -> "Spectrum":
         rate, device = max(1 / (self.batches + 1), _LEAST_RATE), problem.rows.device

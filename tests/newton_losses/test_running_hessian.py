@@ -96,6 +96,25 @@ def test_curvature_that_is_even_or_erratic_is_left_alone(loss, draw):
         assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+def test_single_samples_with_nothing_in_common_are_only_probed(monkeypatch):
+    monkeypatch.setattr(torch.linalg, "eigh", None)
+    criterion = NewtonLoss(lambda y, v: (y @ v).square().sum(1), "hessian")
+    for _ in range(140):
+        gradient(criterion, torch.randn(1, 100), torch.randn(100, 10))
+
+
+def test_single_samples_of_steady_curvature_are_corrected_and_resume_exactly():
+    loss = quadratic(torch.logspace(0, 3, 100).diag())
+    criterion, angles = NewtonLoss(loss, "hessian"), []
+    for y in torch.randn(6, 1, 100):
+        resumed = NewtonLoss(loss, "hessian")
+        resumed.load_state_dict(criterion.state_dict())
+        assert torch.equal(gradient(resumed, y), gradient(criterion, y))
+        assert torch.equal(resumed.get_extra_state(), criterion.get_extra_state())
+        angles.append(criterion.last_step.angle)
+    assert [angle > 1 for angle in angles] == [False] * 5 + [True]
+
+
 def test_the_direction_is_linear_in_a_rare_event():
     """So events keep their weight against the steps without one, and their rate is learned."""
     y = torch.logit(torch.tensor([0.3, 1e-4])).expand(256, 2)
