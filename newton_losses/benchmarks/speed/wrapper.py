@@ -34,7 +34,7 @@ def _by_hand(curvature: str, loss: Loss, y: Tensor, labels: Tensor) -> None:
         matrix = torch.func.vmap(one_row)(rows, labels).mean(0)
     else:
         matrix = gradients.T @ gradients / len(y)
-    target = rows - torch.linalg.solve(matrix + torch.eye(len(matrix)), gradients.T).T
+    target = rows - torch.linalg.solve(matrix + torch.eye(len(matrix), device=y.device), gradients.T).T
     y.grad = None
     ((y - target).square().sum() / (2 * len(y))).backward()
 
@@ -59,6 +59,10 @@ def _lists(n: int) -> tuple[Tensor, Tensor]:
     return torch.randn(100, n, requires_grad=True), torch.rand(100, n)
 
 
+def _classes(count: int, size: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(count, size, requires_grad=True), torch.randint(size, (count,))
+
+
 def cases(wide: bool) -> Iterator[Case]:
     diffsort = NaiveRankingLoss()
     for n in (6, 7, 8, 9, 16, 24) if wide else (5, 10, 32):
@@ -73,18 +77,17 @@ def cases(wide: bool) -> Iterator[Case]:
     if not wide:
         yield _against_torch_func("diffsort, 100×10", "hessian", diffsort, *_lists(10))
         return
-    for size in (1000, 32_000):
-        arguments = torch.randn(256, size, requires_grad=True), torch.randint(size, (256,))
+    classifiers: list[tuple[int, int, str, Loss]] = [
+        (256, 1000, "cross-entropy", cross_entropy),
+        (256, 32_000, "cross-entropy", cross_entropy),
+        (600, 2500, "nn.CrossEntropyLoss", nn.CrossEntropyLoss()),
+    ]
+    for count, size, name, loss in classifiers:
+        arguments = _classes(count, size)
         for curvature in ("fisher", "hessian"):
-            yield _against_plain(
-                f"cross-entropy, 256×{size}",
-                curvature,
-                cross_entropy,
-                ("no wrapper", cross_entropy),
-                *arguments,
-            )
-    for count, size in [(1, 7), (100, 7), (4096, 7), (1, 300), (100, 300), (100, 3000)]:
-        y, labels = torch.randn(count, size, requires_grad=True), torch.randint(size, (count,))
+            yield _against_plain(f"{name}, {count}×{size}", curvature, loss, ("no wrapper", loss), *arguments)
+    for count, size in [(1, 7), (100, 7), (4096, 7), (1, 300), (100, 300), (100, 3000), (17, 130), (900, 23)]:
+        y, labels = _classes(count, size)
         for curvature in ("fisher", "hessian") if size < 1000 else ("fisher",):
             name = f"cross-entropy, {count}×{size}"
             yield _against_torch_func(name, curvature, cross_entropy, y, labels)
