@@ -44,13 +44,15 @@ def reduce_losses(losses: object, batch_shape: tuple[int, ...], reduction: str) 
     if not isinstance(losses, Tensor) or not losses.is_floating_point():
         found = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
         raise TypeError(f"the loss must return one floating-point tensor; got {found}")
-    shape = losses.shape
+    shape = tuple(losses.shape)
+    if not shape and reduction != "none":
+        return losses
     per_sample = shape[: len(batch_shape)] == batch_shape or shape == (math.prod(batch_shape),)
     partly_reduced = shape == batch_shape[: len(shape)] or shape == (1,)
     if not per_sample and (reduction == "none" or not partly_reduced):
         scalar = "" if reduction == "none" else ", or a scalar"
         raise ValueError(
-            f"the loss returned shape {tuple(shape)}. It must return a loss per sample or per element, whose "
+            f"the loss returned shape {shape}. It must return a loss per sample or per element, whose "
             f"shape starts with the batch's {tuple(batch_shape)}{scalar}."
         )
     return reduce(losses, reduction) if shape else losses

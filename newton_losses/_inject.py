@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backward import Redirect
+from ._call import Call
 from ._core.arguments import check_choice
 from ._module import NewtonModule
+from ._redirect import redirect
 from ._stepper import Stepper
 
 
@@ -54,6 +55,5 @@ class InjectFisher(NewtonModule):
         batch_axes = self._batch_axes(y)
         if not (torch.is_grad_enabled() and y.requires_grad):
             return y.clone()
-        return Redirect.apply(
-            y, None, self._stepper.handle, batch_axes, self.reduction, self.training, False
-        )[0]
+        call = Call(y.shape, batch_axes, self.reduction, self.training)
+        return redirect(y, self._stepper, call, sees_loss=False)[0]

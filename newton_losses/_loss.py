@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._attach import Derivatives, attach
 from ._autograd import AutogradHessians, differentiate
-from ._backward import IGNORES_Y, Attach, Derivatives, Redirect, report_loss
-from ._call import Call, Gradients
+from ._call import IGNORES_Y, Call, Gradients, own_copy
 from ._contract import mask_position, own_reduction, reduce_losses, resolve_reduction
 from ._core.precision import cast_like, to_float64
 from ._curvature import CURVATURES
@@ -17,6 +17,7 @@ from ._graph import inspect_graph
 from ._hessians import FusedHessians
 from ._module import NewtonModule
 from ._protocol import HessianProducts, offers_derivatives
+from ._redirect import redirect, report_loss
 from ._scalars import Scalar
 from ._stepper import Stepper
 
@@ -57,6 +58,8 @@ class NewtonLoss(NewtonModule):
         tensor([[2.]])
     """
 
+    _lacks_products = False  # only an evaluation of a `FusedLoss` can tell
+
     def __init__(
         self,
         loss_fn: Callable[..., Tensor],
@@ -80,53 +83,52 @@ class NewtonLoss(NewtonModule):
         self._needs_hessian = CURVATURES[curvature].needs_hessian
 
     def forward(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        batch_axes, reduction = self._batch_axes(y, self._output_dims), self._reduction(kwargs)
-        if not (torch.is_grad_enabled() and y.requires_grad):
-            return self._evaluate(y, batch_axes, reduction, (args, kwargs))
+        arguments = args, kwargs
+        call = self._call(y, arguments, self.training)
+        if not (y.requires_grad and torch.is_grad_enabled()):
+            return self._evaluate(y, call, arguments)
         if not torch.compiler.is_compiling():
-            return self._forward(y, batch_axes, reduction, (args, kwargs))
-        if self._needs_hessian or reduction == "none":  # a compiled graph cannot be differentiated twice
-            return torch.compiler.disable(self._forward)(y, batch_axes, reduction, (args, kwargs))
-        return self._redirected(y, batch_axes, reduction, (args, kwargs))
+            return self._forward(y, call, arguments)
+        if self._needs_hessian or call.reduction == "none":  # a compiled graph cannot be differentiated twice
+            return torch.compiler.disable(self._forward)(y, call, arguments)
+        return self._redirected(y, call, arguments)
 
     def target(self, y: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         """The detached z* = y − d, from this process's batch alone. Changes no state."""
-        batch_axes = self._batch_axes(y, self._output_dims)
         with torch.inference_mode(False), torch.enable_grad():
-            y = _ordinary(y.detach())
             arguments = tuple(map(_ordinary, args)), {name: _ordinary(x) for name, x in kwargs.items()}
-            call = Call(y.shape, batch_axes, self._reduction(kwargs), False, self._mask(y, arguments))
+            call = self._call(y, arguments, False)
+            y = _ordinary(y.detach())
             value, derive = self._fused(y, call, arguments) or self._traced(y, call, arguments)
             with torch.no_grad():
                 call.loss = value.detach()
                 directions = self._stepper.directions(call, derive(1.0).beside_float64())
                 return cast_like(to_float64(y) - directions.reshape(y.shape), y)
 
-    def _forward(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
-        call = Call(y.shape, batch_axes, reduction, self.training, self._mask(y, arguments))
+    def _call(self, y: Tensor, arguments: Arguments, training: bool) -> Call:
+        batch_axes, reduction = self._batch_axes(y, self._output_dims), self.reduction
+        if "reduction" in arguments[1]:  # torch's functional losses take it as an argument
+            reduction = resolve_reduction(arguments[1]["reduction"], self._requested_reduction)
+        # Automatic damping needs no mask: it leaves every zero in the gradient a zero.
+        mask = None if self._stepper.damping is None else self._mask(y, arguments)
+        return Call(y.shape, batch_axes, reduction, training, mask)
+
+    def _forward(self, y: Tensor, call: Call, arguments: Arguments) -> Tensor:
         evaluation = self._fused(y, call, arguments)
-        if evaluation is None and reduction != "none" and not self._wants_hessians(call):
-            return self._redirected(y, batch_axes, reduction, arguments)
+        if evaluation is None and call.reduction != "none" and not self._wants_hessians(call):
+            return self._redirected(y, call, arguments)
         value, derive = evaluation or self._traced(y, call, arguments)
-        return Attach.apply(y, value, self._stepper, call, derive)
+        return attach(y, value, self._stepper, call, derive)
 
     def _wants_hessians(self, call: Call) -> bool:
         if self._stepper.damping is None:
             return call.training and self._stepper.state.rule.wants_hessians
         return self._needs_hessian
 
-    def _reduction(self, kwargs: dict[str, Any]) -> str:
-        """This call's, since torch's functional losses take it as an argument."""
-        if "reduction" not in kwargs:
-            return self.reduction
-        return resolve_reduction(kwargs["reduction"], self._requested_reduction)
-
-    def _evaluate(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
-        return reduce_losses(self.loss_fn(y, *arguments[0], **arguments[1]), y.shape[:batch_axes], reduction)
+    def _evaluate(self, y: Tensor, call: Call, arguments: Arguments) -> Tensor:
+        return reduce_losses(self.loss_fn(y, *arguments[0], **arguments[1]), call.batch_shape, call.reduction)
 
     def _mask(self, y: Tensor, arguments: Arguments) -> Tensor | None:
-        if self._stepper.damping is None:  # automatic damping leaves every zero in the gradient a zero
-            return None
         args, kwargs = arguments
         position = self._mask_position
         mask = args[position] if position is not None and position < len(args) else kwargs.get("mask")
@@ -136,18 +138,21 @@ class NewtonLoss(NewtonModule):
         fits = fits or (self._output_dims is not None and mask.shape == y.shape[y.ndim - mask.ndim :])
         return mask.bool().expand(y.shape) if fits else None
 
-    def _redirected(self, y: Tensor, batch_axes: int, reduction: str, arguments: Arguments) -> Tensor:
+    def _redirected(self, y: Tensor, call: Call, arguments: Arguments) -> Tensor:
         """The loss, with its ordinary backward pass supplying the gradients."""
-        mask, handle = self._mask(y, arguments), self._stepper.handle
-        copy, zeros = Redirect.apply(y, mask, handle, batch_axes, reduction, self.training, True)
-        value = self._evaluate(copy, batch_axes, reduction, arguments)
+        copy, zeros = redirect(y, self._stepper, call, sees_loss=True)
+        value = self._evaluate(copy, call, arguments)
         if not value.requires_grad:
             raise ValueError(IGNORES_Y)
-        return report_loss(value, zeros)
+        return report_loss(value, zeros, call)
 
     def _fused(self, y: Tensor, call: Call, arguments: Arguments) -> tuple[Tensor, Derivatives] | None:
         """The loss's own derivatives, if it offers them for this call."""
-        if not self._is_fused or self._output_dims != y.ndim - call.batch_axes:
+        if not self._is_fused or self._output_dims != len(call.output_shape):
+            return None
+        solves = self._needs_hessian and self._stepper.damping is not None
+        needs_products = solves and call.rows[1] > _LARGEST_FUSED_MATRIX
+        if needs_products and self._lacks_products:
             return None
         loss_fn: Any = self.loss_fn
         y = y.detach()
@@ -155,17 +160,17 @@ class NewtonLoss(NewtonModule):
         if offer is None:
             return None
         losses, gradient, hessians = offer
-        solves = self._needs_hessian and self._stepper.damping is not None
-        if solves and call.rows[1] > _LARGEST_FUSED_MATRIX and not isinstance(hessians, HessianProducts):
+        if needs_products and not isinstance(hessians, HessianProducts):
+            self._lacks_products = True
             return None
-        rows = gradient if gradient.shape == call.rows else gradient.reshape(call.rows)
+        rows = call.as_rows(gradient)
         gradients = Gradients(rows, 1.0, lambda: FusedHessians(hessians, rows), y)
-        return reduce_losses(losses, y.shape[: call.batch_axes], call.reduction), lambda _: gradients
+        return reduce_losses(losses, call.batch_shape, call.reduction), lambda _: gradients
 
     def _traced(self, y: Tensor, call: Call, arguments: Arguments) -> tuple[Tensor, Derivatives]:
         """The loss on a leaf of its own, evaluated once, so that all derivatives share its random draws."""
         leaf = y.detach().requires_grad_()
-        value = self._evaluate(leaf.clone(), call.batch_axes, call.reduction, arguments)
+        value = self._evaluate(own_copy(leaf), call, arguments)
         graph, twice = inspect_graph(value, leaf), self._wants_hessians(call)
         if not graph.uses_y:
             raise ValueError(IGNORES_Y)
@@ -175,7 +180,7 @@ class NewtonLoss(NewtonModule):
             seed, unit = torch.ones_like(value) * weights, call.divisor / (1.0 if value.ndim else weights)
             gradient = differentiate(value, leaf, seed, graph, twice=twice)
             hessians = partial(AutogradHessians, gradient, leaf, graph, scale=unit, shape=call.rows)
-            return Gradients(gradient.detach().reshape(call.rows), unit, hessians if twice else None, leaf)
+            return Gradients(call.as_rows(gradient.detach()), unit, hessians if twice else None, leaf)
 
         return (value if graph.has_parameters else value.detach()), derive
 

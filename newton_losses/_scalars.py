@@ -44,6 +44,10 @@ def magnitude(value: Scalar) -> Scalar:
     return value.abs() if isinstance(value, Tensor) else abs(value)
 
 
+def nonzero_size(value: Scalar) -> Scalar:
+    return where(value == 0, 1.0, value.abs()) if isinstance(value, Tensor) else abs(value) or 1.0
+
+
 def is_finite(value: Scalar) -> Condition:
     return value.isfinite() if isinstance(value, Tensor) else math.isfinite(value)
 
@@ -63,6 +67,6 @@ def push(window: Window, value: Scalar, condition: Condition) -> Window:
     """Where `condition` holds, drop the oldest value and add this one."""
     if not isinstance(condition, Tensor):
         values = tuple(window.tolist()) if isinstance(window, Tensor) else window
-        return (*values[1:], float(value)) if condition else window
+        return values[1:] + (float(value),) if condition else window  # noqa: RUF005 (unpacking is slower)
     window, value = as_tensor(window, condition.device), as_tensor(value, condition.device)
     return torch.where(condition, torch.cat([window[1:], value.view(1)]), window)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ._call import Call, Gradients
+from ._capture import refuse_capture
 from ._core.arguments import check_choice, check_positive, is_number
 from ._core.precision import to_float64
 from ._curvature import CURVATURES, Problem, Solution
@@ -24,6 +25,8 @@ _ALONE = Group()
 _COLUMNS_AT_ONCE = 4096
 # Outside this range, the squares of a float32 gradient may have underflowed or overflowed.
 _SAFE_NORMS = (1e-12, 1e18)
+# From this many numbers on, a dot product is quicker than a norm, which runs on one thread.
+_LEAST_FOR_BLAS = 2**14
 _handles = itertools.count()
 
 # A compiled graph can hold a number but not an object, so it finds its stepper here.
@@ -70,6 +73,8 @@ class Stepper:
 
     def directions(self, call: Call, gradients: Gradients) -> Tensor:
         """The rows dᵢ in float64, from this process's batch alone, changing nothing."""
+        if gradients.rows.is_cuda:
+            self._refuse_capture(_ALONE)
         solution, _ = self._solve(call, gradients, self.state, _ALONE, [call.rows[0]], learn=False)
         return (gradients.rows if solution is None else solution.directions).double() * gradients.unit
 
@@ -78,6 +83,8 @@ class Stepper:
 
         Without a weight the rows are that gradient, and may be handed back with no copy.
         """
+        if gradients.rows.is_cuda:
+            self._refuse_capture(self.group)
         self.last_step, rows, learn = None, gradients.rows, call.training and call.start is None
         if call.start is None:
             call.start = self.state
@@ -91,7 +98,13 @@ class Stepper:
         if solution is not None:
             self.last_step = StepInfo(rows, *solution)
         directions = rows if solution is None else solution.directions
-        return directions.to(dtype) if weight is None else _scaled(directions, weight, dtype)
+        if weight is not None:
+            return _scaled(directions, weight, dtype)
+        return directions if directions.dtype == dtype else directions.to(dtype)
+
+    def _refuse_capture(self, group: Group) -> None:
+        waits = CURVATURES[self.curvature].needs_hessian or group.shared or self.damping == 0
+        refuse_capture(automatic=self.damping is None, reads_scale=callable(self.grad_scale), waits=waits)
 
     def _solve(
         self, call: Call, gradients: Gradients, state: State, group: Group, counts: list[int], *, learn: bool
@@ -110,8 +123,9 @@ class Stepper:
         finite = is_finite(total)
         if finite is False:
             return None, state
-        shape = tuple(call.shape[call.batch_axes :])
-        problem = Problem(rows, unit, shape, total, loss / count, counts, group, hessians, outputs)
+        problem = Problem(
+            rows, unit, call.output_shape, total, loss / count, counts, group, hessians, outputs
+        )
         if self.damping is not None:
             return self._published(problem, self.damping, call.mask), state
 
@@ -121,19 +135,19 @@ class Stepper:
             problem = problem._replace(rows=cap_rows(rows, bound, blind=call.loss is None))
         usable = finite & (total > 0) & is_finite(problem.loss) if learn else False
         solution, rule = state.rule.step(problem, guard, usable)
-        return _unless_overflowed(solution, rows, finite), State(
-            guard.after(size, problem.loss, usable), rule
-        )
+        state = State(guard.after(size, problem.loss, usable), rule)
+        return _unless_overflowed(solution, rows, finite), state
 
     def _published(self, problem: Problem, damping: float, mask: Tensor | None) -> Solution:
         rows, finite = problem.rows, is_finite(problem.total)
         if finite is not True:  # a device decides without us, so keep its solve harmless either way
             problem = problem._replace(rows=where(finite, rows, 0.0), total=where(finite, problem.total, 0.0))
         solution = CURVATURES[self.curvature].published(problem, damping, self.indefinite)
-        directions = solution.directions.div_(problem.unit)
+        if (problem.unit == 1) is not True:
+            solution.directions.div_(problem.unit)
         if mask is not None:
-            directions = directions.masked_fill_(_padding(rows, mask.reshape(rows.shape).to(rows.device)), 0)
-        return _unless_overflowed(solution._replace(directions=directions), rows, finite)
+            solution.directions.masked_fill_(_padding(rows, mask.reshape(rows.shape).to(rows.device)), 0)
+        return _unless_overflowed(solution, rows, finite)
 
 
 def _unless_overflowed(solution: Solution, rows: Tensor, finite: Condition) -> Solution:
@@ -144,7 +158,11 @@ def _unless_overflowed(solution: Solution, rows: Tensor, finite: Condition) -> S
 
 def _norm(rows: Tensor) -> Scalar:
     if rows.is_cpu and rows.dtype == torch.float32:  # the quick way, which needs no float64 copy
-        norm = torch.linalg.vector_norm(rows).item()
+        if rows.numel() >= _LEAST_FOR_BLAS and rows.is_contiguous():
+            flat = rows.view(-1)
+            norm = flat.dot(flat).item() ** 0.5
+        else:
+            norm = torch.linalg.vector_norm(rows).item()
         if _SAFE_NORMS[0] < norm < _SAFE_NORMS[1]:
             return norm
     return read(torch.linalg.vector_norm(rows, dtype=torch.float64))

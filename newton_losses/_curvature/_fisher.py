@@ -10,9 +10,12 @@ from ._problem import Problem, Solution
 
 
 def fisher(problem: Problem, damping: float, indefinite: str) -> Solution:
-    count, rows = sum(problem.counts), _with_other_processes(problem)
-    directions = solve_gram(rows, damping * count, problem.total)[: len(problem.rows)].mul_(count)
-    return Solution(directions, damping, lambda: _eigenvalues(rows, count))
+    # With the rows A = G/N, which a mean loss supplies as they are, the directions are A (AᵀA + λ/N)⁻¹.
+    count = sum(problem.counts)
+    rows = _with_other_processes(problem.gradients(count), problem)
+    directions = solve_gram(rows, damping / count, problem.total / count**2)
+    own = directions[: len(problem.rows)] if problem.group.shared else directions
+    return Solution(own, damping, lambda: _eigenvalues(rows * count, count))
 
 
 class GuardOnly:
@@ -39,9 +42,9 @@ def _eigenvalues(rows: Tensor, count: int) -> Tensor:
     return values if len(values) == rows.shape[1] else torch.cat([values, values.new_zeros(1)])
 
 
-def _with_other_processes(problem: Problem) -> Tensor:
+def _with_other_processes(own: Tensor, problem: Problem) -> Tensor:
     """This process's rows, then at most m rows from each other process with the same Σ gᵢgᵢᵀ as its own."""
-    own, group = problem.gradients(), problem.group
+    group = problem.group
     if not group.shared:
         return own
     size = own.shape[1]

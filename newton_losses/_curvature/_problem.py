@@ -35,9 +35,11 @@ class Problem(NamedTuple):
     hessians: Callable[[], Hessians] | None
     outputs: Tensor | None
 
-    def gradients(self) -> Tensor:
-        """A float64 copy of the rows gᵢ."""
-        return self.rows.to(torch.float64, copy=True).mul_(self.unit)
+    def gradients(self, divisor: float = 1.0) -> Tensor:
+        """A float64 copy of the rows gᵢ / `divisor`."""
+        rows, factor = self.rows, self.unit / divisor
+        copy = rows.clone() if rows.dtype == torch.float64 else rows.double()
+        return copy if (factor == 1) is True else copy.mul_(factor)
 
 
 class Solution(NamedTuple):

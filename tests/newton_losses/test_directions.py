@@ -61,6 +61,18 @@ def test_keep_is_the_published_formula():
     assert not np.allclose(kept, dense_directions(wavy, y, q, "hessian", 0.01))
 
 
+@pytest.mark.parametrize("least", [1.0, 0.0, -1e-17, -1e-9, -0.2, -3.0])
+@pytest.mark.parametrize("indefinite", ["abs", "keep"])
+def test_only_a_negative_eigenvalue_that_matters_takes_an_eigendecomposition(least, indefinite, monkeypatch):
+    values = torch.tensor([least, 2.0, 1e6], dtype=torch.float64)
+    if least > -1e-15 or (indefinite == "keep" and least > -0.5):
+        monkeypatch.setattr(torch.linalg, "eigh", None)
+    y = torch.zeros(4, 3, dtype=torch.float64)
+    criterion = NewtonLoss(lambda y: (values * y**2 / 2 + y).sum(1), "hessian", 0.5, indefinite=indefinite)
+    expected = 1 / ((values.abs() if indefinite == "abs" else values) + 0.5)
+    np.testing.assert_allclose(-criterion.target(y)[0], expected, rtol=1e-13)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("shape", [(9, 4), (3, 11)])
 def test_the_layer_equals_the_dense_formula(reduction, shape):
@@ -190,6 +202,18 @@ def test_a_fused_loss_gives_what_autograd_gives(curvature, shape, damping, sprea
         y, q = spread * torch.randn(2, *shape, dtype=torch.float64)
         torch.testing.assert_close(gradient(fused, y, q), gradient(traced, y, q))
     assert loss.used
+
+
+def test_a_loss_is_asked_once_for_matrices_that_are_too_large(monkeypatch):
+    monkeypatch.setattr("newton_losses._loss._LARGEST_FUSED_MATRIX", 3)
+    loss = FusedWavy()
+    criterion = NewtonLoss(loss, "hessian", 0.5)
+    for size, used in [(4, True), (4, False), (3, True)]:
+        loss.used, (y, q) = False, torch.randn(2, 5, size, dtype=torch.float64)
+        torch.testing.assert_close(
+            gradient(criterion, y, q), gradient(NewtonLoss(wavy, "hessian", 0.5), y, q)
+        )
+        assert loss.used == used
 
 
 def test_a_subclass_does_not_inherit_derivatives_of_another_value():

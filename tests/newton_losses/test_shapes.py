@@ -191,8 +191,9 @@ def test_a_random_loss_is_drawn_once(curvature):
     assert_close(found, gradient(NewtonLoss(elementwise, curvature, 0.1), y, draws[0]))
 
 
-def test_in_place_operations_are_safe(curvature):
-    y, q = torch.randn(2, 5, 3)
+@pytest.mark.parametrize("count", [5, 20_000])
+def test_in_place_operations_are_safe(curvature, count):
+    y, q = torch.randn(count, 3), torch.randn(count, 3)
     original = y.clone()
     expected = gradient(NewtonLoss(elementwise, curvature, 0.1), y, q)
     criterion = NewtonLoss(lambda y: torch.cosh(y.sub_(q)), curvature, 0.1)

@@ -253,3 +253,52 @@ def test_scalars_kept_on_the_device_give_the_same_run(kind, damping, monkeypatch
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     found = run()
     assert_close(found, expected, equal_nan=True)
+
+
+@pytest.fixture
+def capture(monkeypatch):
+    """Call it to make every tensor pass for a CUDA one whose stream is being captured."""
+
+    def start(capturing=True):
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+
+    return start
+
+
+@every_kind
+@pytest.mark.parametrize("training", [True, False])
+def test_a_cuda_graph_may_not_freeze_automatic_damping(capture, kind, training):
+    criterion, (y, q) = warmed(kind).train(training), torch.randn(2, 8, 3)
+    before = state(criterion)
+    capture()
+    with pytest.raises(RuntimeError, match=r'CUDA graph: damping="auto".*Capture the model alone'):
+        gradient(criterion, y, q)
+    if kind != "layer":
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            criterion.target(y, q)
+    assert torch.equal(state(criterion), before)
+    capture(False)
+    assert gradient(criterion, y, q).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "damping", "options", "cause"),
+    [
+        ("hessian", 0.5, {}, "wait"),
+        ("fisher", 0.0, {}, "wait"),
+        ("layer", 0.5, {"grad_scale": lambda: 1.0}, "grad_scale"),
+        ("layer", 0.5, {"grad_scale": 2.0}, None),
+        ("fisher", 0.5, {}, None),
+        ("sample_fisher", 0.5, {}, None),
+    ],
+)
+def test_a_cuda_graph_takes_only_a_step_that_needs_no_host(capture, kind, damping, options, cause):
+    criterion, batch = build(kind, damping, **options), torch.randn(2, 8, 3)
+    expected = gradient(criterion, *batch)
+    capture()
+    if cause is None:
+        assert torch.equal(gradient(criterion, *batch), expected)
+    else:
+        with pytest.raises(RuntimeError, match=f"CUDA graph.*{cause}"):
+            gradient(criterion, *batch)
