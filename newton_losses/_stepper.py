@@ -25,8 +25,7 @@ _ALONE = Group()
 _COLUMNS_AT_ONCE = 4096
 # Outside this range, the squares of a float32 gradient may have underflowed or overflowed.
 _SAFE_NORMS = (1e-12, 1e18)
-# From this many numbers on, a dot product is quicker than a norm, which runs on one thread.
-_LEAST_FOR_BLAS = 2**14
+_MANY = 2**14
 _handles = itertools.count()
 
 # A compiled graph can hold a number but not an object, so it finds its stepper here.
@@ -157,15 +156,20 @@ def _unless_overflowed(solution: Solution, rows: Tensor, finite: Condition) -> S
 
 
 def _norm(rows: Tensor) -> Scalar:
-    if rows.is_cpu and rows.dtype == torch.float32:  # the quick way, which needs no float64 copy
-        if rows.numel() >= _LEAST_FOR_BLAS and rows.is_contiguous():
-            flat = rows.view(-1)
-            norm = flat.dot(flat).item() ** 0.5
-        else:
-            norm = torch.linalg.vector_norm(rows).item()
-        if _SAFE_NORMS[0] < norm < _SAFE_NORMS[1]:
-            return norm
+    if rows.is_cpu and _SAFE_NORMS[0] < (norm := _quick_norm(rows)) < _SAFE_NORMS[1]:
+        return norm
     return read(torch.linalg.vector_norm(rows, dtype=torch.float64))
+
+
+def _quick_norm(rows: Tensor) -> float:
+    """Without a float64 copy of many numbers, and so at the risk of overflow."""
+    is_half = rows.itemsize < 4
+    if rows.numel() >= _MANY and is_half:  # each row's norm is as exact as its entries
+        rows = torch.linalg.vector_norm(rows, dim=1)
+    elif rows.numel() >= _MANY and rows.is_contiguous():  # a norm would run on one thread
+        flat = rows.view(-1)
+        return flat.dot(flat).item() ** 0.5
+    return torch.linalg.vector_norm(rows.double() if is_half else rows).item()
 
 
 def _summed_loss(call: Call) -> Scalar:

@@ -179,3 +179,15 @@ def test_losses_kept_for_logging_hold_no_batch(curvature):
         return live_batches()
 
     assert run(3) == run(30)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("extreme", [None, "tiny", "max"])
+def test_the_size_of_a_large_batch_is_right_over_the_whole_range(dtype, extreme):
+    limits = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
+    g = (torch.rand(8, 4096, dtype=torch.float64) * (getattr(limits, extreme) if extreme else 1)).to(dtype)
+    layer, y = InjectFisher(reduction="sum"), torch.zeros_like(g, requires_grad=True)
+    layer(y).backward(g)
+    expected = g.double().square().sum(1).mean().sqrt().item()
+    tolerance = max(torch.finfo(dtype).eps, 1e-5)
+    assert layer._stepper.state.guard.sizes[-1] == pytest.approx(expected, rel=tolerance, abs=0)
