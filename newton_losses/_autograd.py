@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ._core.precision import cast_like, product, to_float64, without_autocast
+from ._core.torch_private import quiet_vmap
 from ._graph import LossGraph
 from ._scalars import is_finite, read
 
 # Hessian-vector products are batched up to this many elements of y in all, which bounds their memory.
-_BATCHED_ELEMENTS = 2**16
+_BATCHED_ELEMENTS = 2**18
 
 # Rows whose products disagree by more than this fraction are tested for coupling exactly.
 _SUSPICIOUS = 1e-4
@@ -108,7 +109,7 @@ class AutogradHessians:
             probe = 1 + torch.rand(self._size, generator=generator, device="cpu").to(probe)
             image = self._backward(probe.expand(1, self._count, -1))[0]
         errors = self._backward((factors * probe).unsqueeze(0))[0].addcmul(factors, image, value=-1)
-        error, size = (torch.linalg.vector_norm(x, torch.inf, 1) for x in (errors, image))
+        error, size = errors.abs_().amax(1), image.abs().amax(1)
         if (error > _SUSPICIOUS * size).any():
             self._refuse_coupling(probe)
 
@@ -132,12 +133,12 @@ class AutogradHessians:
         images = None
         if self._batched and len(tangents) > 1 and self._y.numel() < _BATCHED_ELEMENTS:
             try:
-                images = self._product(shaped, batched=True)
+                images = self._vectorised(shaped)
             except RuntimeError:  # some backward passes cannot be vectorised
                 self._batched = False
         if images is None:
             try:
-                each = [self._product(tangent, batched=False) for tangent in shaped]
+                each = [self._product(tangent) for tangent in shaped]
             except (NotTwiceDifferentiableError, torch.OutOfMemoryError):
                 raise
             except RuntimeError as error:
@@ -145,7 +146,12 @@ class AutogradHessians:
             images = each[0].unsqueeze(0) if len(each) == 1 else torch.stack(each)
         return images.reshape(tangents.shape)
 
-    def _product(self, tangent: Tensor, *, batched: bool) -> Tensor:
+    def _vectorised(self, tangents: Tensor) -> Tensor:
+        if self._graph.custom_nodes:  # `vmap` refuses most of them; autograd's own, slower batching does not
+            return self._product(tangents, batched=True)
+        return quiet_vmap(self._product, tangents)
+
+    def _product(self, tangent: Tensor, *, batched: bool = False) -> Tensor:
         (image,) = torch.autograd.grad(
             self._gradient, self._y, tangent, retain_graph=True, allow_unused=True, is_grads_batched=batched
         )
