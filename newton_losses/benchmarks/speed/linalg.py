@@ -35,12 +35,13 @@ def _covariance(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _isqrt_cov(x: Tensor) -> Tensor:
-    rows, columns = torch.triu_indices(x.shape[1], x.shape[1])
+    rows, columns = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
     return unrolled(_covariance(x.flatten(2))[1], "newton_schulz", 5)[:, rows, columns]
 
 
 def _iternorm(covariance: Tensor) -> Tensor:
-    return unrolled(covariance + 1e-4 * torch.eye(covariance.shape[-1]), "newton_schulz", 5, inverse=True)
+    eye = torch.eye(covariance.shape[-1], device=covariance.device)
+    return unrolled(covariance + 1e-4 * eye, "newton_schulz", 5, inverse=True)
 
 
 def _pca(covariance: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ def _sharpness_case() -> Case:
 
     def power_iteration() -> None:
         gradient = nn.utils.parameters_to_vector(torch.autograd.grad(loss(), parameters, create_graph=True))
-        v = torch.randn(len(gradient), generator=torch.Generator().manual_seed(0))
+        v = torch.randn(len(gradient), generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
         for _ in range(100):
             v = v / v.norm()
             image = torch.cat([p.flatten() for p in torch.autograd.grad(gradient, parameters, v, True)])
