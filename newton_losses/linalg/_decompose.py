@@ -14,6 +14,7 @@ from ._symmetric import (
     symmetrised,
     underflow,
 )
+from ._torch_eigh import torch_eigh, torch_eigvalsh
 
 _LARGEST_IN_LANES = 256
 
@@ -25,8 +26,8 @@ def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
 
         return solve(batch, vectors)
     if not vectors:
-        return torch.linalg.eigvalsh(batch), batch.new_empty(count, n, 0)
-    values, columns = torch.linalg.eigh(batch.mT)  # LAPACK reads and writes by columns
+        return torch_eigvalsh(batch), batch.new_empty(count, n, 0)
+    values, columns = torch_eigh(batch.mT)  # LAPACK reads and writes by columns
     return values, columns.mT.contiguous()
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._solve import Expansion
+from ._torch_eigh import torch_eigh
 
 Product = Callable[[Tensor], Tensor]
 
@@ -65,12 +66,12 @@ def expand_by_products(
 
     def converged(tridiagonal: Tensor) -> bool:
         nonlocal previous
-        values, vectors = torch.linalg.eigh(tridiagonal)
+        values, vectors = torch_eigh(tridiagonal)
         solution = (vectors @ (gains(values) * vectors[:, 0]).unsqueeze(2)).squeeze(2)
         change = solution - torch.nn.functional.pad(previous, (0, 1))
         previous = solution
         return bool((change.norm(dim=1) <= tolerance * solution.norm(dim=1)).all())
 
     basis, tridiagonal = lanczos(matvec, rows, steps, converged)
-    values, vectors = torch.linalg.eigh(tridiagonal)
+    values, vectors = torch_eigh(tridiagonal)
     return Expansion(values, rows.norm(dim=1, keepdim=True) * vectors[:, 0], vectors, basis)

@@ -1,0 +1,24 @@
+"""torch's eigensolvers, for batches of any size."""
+
+import torch
+from torch import Tensor
+
+_LARGEST_BATCH = 16_384  # cuSOLVER's batched solver is reported to fail above about 32,000 matrices
+
+
+def _needs_splitting(A: Tensor) -> bool:
+    return not A.is_cpu and A.shape[:-2].numel() > _LARGEST_BATCH
+
+
+def torch_eigh(A: Tensor) -> tuple[Tensor, Tensor]:
+    if not _needs_splitting(A):
+        return torch.linalg.eigh(A)
+    values, vectors = zip(*map(torch.linalg.eigh, A.flatten(0, -3).split(_LARGEST_BATCH)), strict=True)
+    return torch.cat(values).view(A.shape[:-1]), torch.cat(vectors).view(A.shape)
+
+
+def torch_eigvalsh(A: Tensor) -> Tensor:
+    if not _needs_splitting(A):
+        return torch.linalg.eigvalsh(A)
+    parts = A.flatten(0, -3).split(_LARGEST_BATCH)
+    return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(A.shape[:-1])
