@@ -6,8 +6,19 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import Function
+from .._core.eager import apply
 from ..linalg._decompose import decompose
+from ..linalg._kernels import with_kernel
 from ..linalg._symmetric import slack, square, symmetric_part
+
+
+@with_kernel("flatness")
+def _log_flatness(values: Tensor, floors: Tensor) -> Tensor:
+    mean = values.mean(-1, keepdim=True)
+    excess = (values - mean) / mean
+    logs = torch.where(excess < -0.5, (values / mean).log(), excess.log1p())
+    # The excesses sum to zero. Subtracting them leaves terms of one sign, so nothing cancels.
+    return (logs - excess).masked_fill_(values <= floors, -torch.inf).mean(-1)
 
 
 class _LogFlatness(Function):
@@ -18,11 +29,7 @@ class _LogFlatness(Function):
     @staticmethod
     def forward(A: Tensor, slack: float) -> Tensor:
         values, _, floors = decompose(A, slack, "semidefinite", False)
-        mean = values.mean(-1, keepdim=True)
-        excess = (values - mean) / mean
-        logs = torch.where(excess < -0.5, (values / mean).log(), excess.log1p())
-        # The excesses sum to zero. Subtracting them leaves terms of one sign, so nothing cancels.
-        return (logs - excess).masked_fill_(values <= floors, -torch.inf).mean(-1)
+        return _log_flatness(values, floors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -51,7 +58,7 @@ def spectral_flatness(A: Tensor) -> Tensor:
         tensor(0.8000)
     """
     A, dtype = square(A)
-    return _LogFlatness.apply(A, slack(A, dtype)).exp().to(dtype)
+    return apply(_LogFlatness, A, slack(A, dtype)).exp().to(dtype)
 
 
 def spectral_anisotropy(A: Tensor) -> Tensor:
@@ -62,4 +69,4 @@ def spectral_anisotropy(A: Tensor) -> Tensor:
         tensor(5.0000e-09)
     """
     A, dtype = square(A)
-    return (0 - _LogFlatness.apply(A, slack(A, dtype)).expm1()).to(dtype)  # negation would give −0
+    return (0 - apply(_LogFlatness, A, slack(A, dtype)).expm1()).to(dtype)  # negation would give −0

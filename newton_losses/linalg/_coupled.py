@@ -15,6 +15,8 @@ Weights = tuple[float, float, float]  # T = (I + cZY)⁻¹(aI + bZY)
 
 PUBLISHED_WEIGHTS: dict[str, Weights] = {"halley": (3.0, 1.0, 3.0), "newton_schulz": (1.5, -0.5, 0.0)}
 _LOWEST_AIM = 0.03  # a bolder Halley step inverts a matrix too ill-conditioned for float32
+# Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
+_LARGEST_DENSE_GAIN = 30
 
 
 def _invert(A: Tensor) -> Tensor:
@@ -81,8 +83,14 @@ def run(y: Iterate, weights: list[Weights], inverse: bool) -> Iterate:
     return t.times(z) if len(weights) > 1 else z
 
 
-def converging_weights(method: str, low: float, tolerance: float) -> list[Weights]:
-    """The steps that take every √eigenvalue of ZY from [low, 1] to within `tolerance` of 1."""
+def has_dense_gradient(weights: list[Weights]) -> bool:
+    """Whether a dense tangent keeps its digits through these steps."""
+    return math.prod(a for a, _, _ in weights) <= _LARGEST_DENSE_GAIN
+
+
+def converging_weights(method: str, condition: float, tolerance: float, eps: float) -> list[Weights]:
+    """The steps that take every eigenvalue of ZY from [1/condition, 1] to a root within `tolerance` of 1."""
+    low, tolerance = min(max(1 / condition, eps / 2) ** 0.5, 0.5), max(tolerance, 4 * eps)
     weights: list[Weights] = []
     while not weights or 1 - low > tolerance:
         if method == "halley":  # the optimal weights of Nakatsukasa, Bai and Gygi

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .._core.operators import define_operator
 from .._core.precision import cast_like, product, to_float64
+from .._core.torch_private import is_concrete
+from ._kernels import with_kernel
 from ._symmetric import (
     indefinite_error,
     is_graded,
@@ -14,29 +16,15 @@ from ._symmetric import (
     symmetrised,
     underflow,
 )
-from ._torch_eigh import torch_eigh, torch_eigvalsh
-
-_LARGEST_IN_LANES = 256
-
-
-def _solve(batch: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
-    count, n, _ = batch.shape
-    if batch.is_cpu and count >= 4 and n <= min(20 * count, _LARGEST_IN_LANES):
-        from ._simd_eigh import solve  # importing this package must not load Numba
-
-        return solve(batch, vectors)
-    if not vectors:
-        return torch_eigvalsh(batch), batch.new_empty(count, n, 0)
-    values, columns = torch_eigh(batch.mT)  # LAPACK reads and writes by columns
-    return values, columns.mT.contiguous()
+from ._torch_eigh import in_rows
 
 
 def _solve_graded(batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """In float64, so that an eigenvalue is as exact as the float32 entries that it depends on."""
     exact = to_float64(batch)
-    values, rows = _solve(exact, True)
+    values, rows, exact_floors = _decompose(exact, 1.0, "symmetric", True)
     entrywise = 4 * torch.finfo(batch.dtype).eps * (rows.abs() @ exact.abs()).mul_(rows.abs()).sum(-1)
-    floors = cast_like(entrywise.clamp(min=resolution(values)), batch)
+    floors = cast_like(entrywise.maximum(exact_floors), batch)
     values = cast_like(values, batch)
     return values, cast_like(rows, batch), floors.clamp(max=resolution(values)).clamp(min=underflow(batch))
 
@@ -46,6 +34,7 @@ def _shapes(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tenso
     return A.new_empty(A.shape[:-1]), rows, A.new_empty(A.shape[:-1])
 
 
+@with_kernel("decompose")
 def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Ascending eigenvalues; eigenvectors as rows (of length zero unless `vectors`); and their floors.
 
@@ -59,7 +48,7 @@ def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Te
         values, rows, floors = _solve_graded(batch)
         rows = rows if vectors else rows.new_empty(len(rows), n, 0)
     else:
-        values, rows = _solve(batch, vectors)
+        values, rows = in_rows(batch, vectors)
         floors = resolution(values).expand_as(values).contiguous()
     if require != "symmetric" and (values[:, 0] < -slack * values[:, -1] - underflow(A)).any():
         raise indefinite_error()
@@ -68,14 +57,20 @@ def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Te
     return values.view(shape), rows.view(*shape, rows.shape[-1]), floors.view(shape)
 
 
-decompose = define_operator("decompose", _decompose, _shapes, batched=1)
+_operator = define_operator("decompose", _decompose, _shapes, batched=1)
 
 
+def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return (_decompose if is_concrete(A) else _operator)(A, slack, require, vectors)
+
+
+@with_kernel("bases")
 def assemble(values: Tensor, vectors: Tensor) -> Tensor:
     """V diag(values) Vᵀ."""
     return product(vectors * values.unsqueeze(-2), vectors.mT)
 
 
+@with_kernel("bases")
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor:
     """The symmetric part of V (weights ∘ VᵀGV) Vᵀ: the gradient of a matrix function."""
     return symmetric_part(product(vectors, product(vectors.mT, G, vectors).mul_(weights), vectors.mT))

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .._core.arguments import check_choice
 from .._core.autograd import Function
+from .._core.eager import apply
 from .._core.precision import product, without_autocast
 from ._decompose import assemble, decompose, reciprocal_above, weigh_in_basis
-from ._symmetric import rounding, slack, square, symmetric_part
+from ._kernels import with_kernel
+from ._symmetric import slack, square, symmetric_part, tie_bounds
 
 
 class Eigendecomposition(NamedTuple):
@@ -71,11 +73,32 @@ def _ignored_ties(values: Tensor, floors: Tensor, overlaps: Tensor, dtype: torch
     Rounding can part a tie by many floors, and the rounding error of such a pair's torque over that gap is as
     large as the true gradient. No bound on the gap alone tells this from eigenvalues that are merely close.
     """
-    coarseness = torch.finfo(dtype).eps / torch.finfo(values.dtype).eps
-    error = rounding(values) * coarseness
-    close = _gaps(values).abs() <= _gap_floors(floors) * (coarseness / error**0.5)
+    reach, noise = tie_bounds(values, dtype)
+    close = _gaps(values).abs() <= _gap_floors(floors) * reach
     sizes = _gap_floors(torch.linalg.vector_norm(overlaps, dim=-2))
-    return close & ((overlaps - overlaps.mT).abs() <= 4 * error * sizes)
+    return close & ((overlaps - overlaps.mT).abs() <= noise * sizes)
+
+
+@with_kernel("bases")
+def _eigh_gradient(
+    values: Tensor,
+    vectors: Tensor,
+    floors: Tensor,
+    value_grads: Tensor | None,
+    vector_grads: Tensor | None,
+    backward: str,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    with without_autocast(values):
+        inner = None if value_grads is None else value_grads.diag_embed()
+        if vector_grads is not None:
+            # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
+            overlaps = product(vectors.mT, vector_grads)
+            rotation = symmetric_part(BACKWARDS[backward](values, floors.detach()) * overlaps)
+            if backward not in _SERIES:
+                rotation = rotation.masked_fill(_ignored_ties(values, floors, overlaps, dtype), 0)
+            inner = rotation if inner is None else inner + rotation
+        return None if inner is None else symmetric_part(product(vectors, inner, vectors.mT))
 
 
 class Eigh(Function):
@@ -93,18 +116,7 @@ class Eigh(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (values, vectors, floors), (backward, dtype) = ctx.saved_tensors, ctx.options
-        with without_autocast(values):
-            inner = None if grads[0] is None else grads[0].diag_embed()
-            if grads[1] is not None:
-                # Symmetrising first cancels the large, opposite terms of close eigenvalues before they mix.
-                overlaps = product(vectors.mT, grads[1])
-                rotation = symmetric_part(BACKWARDS[backward](values, floors.detach()) * overlaps)
-                if backward not in _SERIES:
-                    rotation = rotation.masked_fill(_ignored_ties(values, floors, overlaps, dtype), 0)
-                inner = rotation if inner is None else inner + rotation
-            gradient = None if inner is None else symmetric_part(product(vectors, inner, vectors.mT))
-            return gradient, None, None, None
+        return _eigh_gradient(*ctx.saved_tensors, *grads[:2], *ctx.options), None, None, None
 
 
 def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
@@ -140,8 +152,8 @@ def eigh(A: Tensor, *, backward: str = "exact") -> Eigendecomposition:
 
 
 def _eigh(A: Tensor, dtype: torch.dtype, backward: str) -> tuple[Tensor, Tensor, Tensor]:
-    return Eigh.apply(
-        A, slack(A, dtype), "semidefinite" if backward in _SERIES else "symmetric", (backward, dtype)
+    return apply(
+        Eigh, A, slack(A, dtype), "semidefinite" if backward in _SERIES else "symmetric", (backward, dtype)
     )
 
 
@@ -176,5 +188,5 @@ def top_projector(A: Tensor, rank: int | float, backward: str) -> Tensor:
     else:
         kept = torch.arange(A.shape[-1], 0, -1, device=A.device) <= rank
     if backward == "exact":
-        return _Projector.apply(A, values, vectors, floors.detach(), kept.to(A.dtype))
+        return apply(_Projector, A, values, vectors, floors.detach(), kept.to(A.dtype).expand_as(values))
     return assemble(kept, vectors)

@@ -4,17 +4,18 @@ A converged iteration has the true root's gradient. For a truncated one, the bac
 the incoming gradient as a tangent, since the derivative of a function of a symmetric matrix is self-adjoint.
 """
 
-import math
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._core.autograd import Function
+from .._core.eager import apply
 from .._core.operators import define_operator
 from .._core.precision import cast_like, product, to_float64, without_autocast
-from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, run
+from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, has_dense_gradient, run
 from ._decompose import decompose
+from ._kernels import LARGEST, is_on_host, with_kernel
 from ._spectral_root import root_gradient, scalar_roots
 from ._symmetric import (
     indefinite_error,
@@ -26,8 +27,6 @@ from ._symmetric import (
     underflow,
 )
 
-# Rounding error in a dense tangent grows as the cube of the factor by which the steps can multiply Z.
-_LARGEST_DENSE_GAIN = 30
 _MOST_UNROLLED_STEPS = 8
 
 
@@ -66,7 +65,7 @@ def _lift(unit: Tensor, nonzero: Tensor, slack: float, require: str) -> tuple[Te
 def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the iteration's inner product with `G`, and that inner product."""
     # Eigenvectors are not differentiable at ties, so a pass that autograd records stays dense.
-    if math.prod(a for a, _, _ in weights) <= _LARGEST_DENSE_GAIN or torch.is_grad_enabled():
+    if has_dense_gradient(weights) or torch.is_grad_enabled():
         value, tangent = run(Dense(start, G), weights, inverse)
         return symmetric_part(cast(Tensor, tangent)), (value * G).sum((-2, -1))
     values, rows, floors = decompose(start, 1.0, "symmetric", True)
@@ -77,6 +76,7 @@ def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bo
     )
 
 
+@with_kernel("iteration")
 def _iterate(
     A: Tensor,
     G: Tensor | None,
@@ -107,9 +107,8 @@ def _iterate(
         start, scale = start / top, scale * top
         eye = torch.eye(n, dtype=A.dtype, device=A.device)
         inverse_trace = torch.linalg.solve_triangular(factor, eye, upper=False).square().sum((-2, -1))
-        eps = torch.finfo(A.dtype).eps
-        low = max(1 / float((inverse_trace * top.flatten()).max()), eps / 2) ** 0.5
-        weights = converging_weights(method, min(low, 0.5), max(tolerance, 4 * eps))
+        condition = float((inverse_trace * top.flatten()).max())
+        weights = converging_weights(method, condition, tolerance, torch.finfo(A.dtype).eps)
     else:
         weights = [PUBLISHED_WEIGHTS[method]] * steps
 
@@ -168,10 +167,11 @@ _checked_ridge = define_operator("checked_ridge", _find_ridge, batched=1)
 def iterative_root(
     A: Tensor, slack: float, require: str, inverse: bool, method: str, steps: int | None, tolerance: float
 ) -> Tensor:
-    if steps is None or method == "halley" or steps > _MOST_UNROLLED_STEPS:
+    has_kernel = is_on_host(A) and A.shape[-1] <= LARGEST
+    if steps is None or method == "halley" or steps > _MOST_UNROLLED_STEPS or has_kernel:
         function = _ConvergedRoot if steps is None else _IteratedRoot
-        return function.apply(A, None, (slack, require, inverse, method, steps, tolerance))
-    # A few Newton-Schulz steps are cheaper to store than to repeat.
+        return apply(function, A, None, (slack, require, inverse, method, steps, tolerance))
+    # In torch, a few Newton-Schulz steps are cheaper to store than to repeat.
     unit, trace, nonzero = _by_trace(symmetric_part(A))
     start = unit + _checked_ridge(A.detach(), slack, require).view(unit.shape)
     root = run(Dense(start, None), [PUBLISHED_WEIGHTS[method]] * steps, inverse).value

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._core.arguments import check_choice, check_count, check_nonnegative
+from .._core.eager import apply
 from .._core.precision import without_autocast
 from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
@@ -45,9 +46,9 @@ def _root(
         if method != "eigh":
             root = iterative_root(A, slack(A, dtype), require, inverse, method, steps, tolerance or 0.0)
         elif backward == "exact":
-            root = SpectralRoot.apply(A, slack(A, dtype), require, inverse)[0]
+            root = apply(SpectralRoot, A, slack(A, dtype), require, inverse)[0]
         else:
-            values, vectors, floors = Eigh.apply(A, slack(A, dtype), require, (backward, dtype))
+            values, vectors, floors = apply(Eigh, A, slack(A, dtype), require, (backward, dtype))
             root = assemble(scalar_roots(values, floors.detach(), inverse), vectors)
     return root.to(dtype)
 

@@ -9,7 +9,7 @@ from .._core.arguments import promote
 from .._core.precision import products_are_rounded
 
 # A diagonal that spans more than this factor leaves float32 too few digits for the small eigenvalues.
-_GRADED = 1e3
+GRADED = 1e3
 
 
 def square(A: Tensor) -> tuple[Tensor, torch.dtype]:
@@ -31,7 +31,7 @@ def is_graded(diagonals: Tensor) -> bool:
     if diagonals.dtype != torch.float32:
         return False
     least, most = diagonals.aminmax(dim=-1)
-    return bool(((most > _GRADED * least) & (least >= 0)).any())
+    return bool(((most > GRADED * least) & (least >= 0)).any())
 
 
 def rounding(x: Tensor) -> float:
@@ -47,6 +47,14 @@ def underflow(x: Tensor) -> float:
 def resolution(values: Tensor) -> Tensor:
     """The size, shaped (..., 1), below which a computed eigenvalue or a gap between two is rounding error."""
     return (rounding(values) * values.detach().abs().amax(-1, keepdim=True)).clamp_min(underflow(values))
+
+
+def tie_bounds(values: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """For a matrix that came as `dtype`: by how many floors rounding can part a tie, and the relative size
+    up to which the torque on such a pair is rounding error."""
+    coarseness = torch.finfo(dtype).eps / torch.finfo(values.dtype).eps
+    error = rounding(values) * coarseness
+    return coarseness / error**0.5, 4 * error
 
 
 def with_ridge(A: Tensor, ridge: float) -> Tensor:

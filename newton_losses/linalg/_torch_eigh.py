@@ -22,3 +22,11 @@ def torch_eigvalsh(A: Tensor) -> Tensor:
         return torch.linalg.eigvalsh(A)
     parts = A.flatten(0, -3).split(_LARGEST_BATCH)
     return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(A.shape[:-1])
+
+
+def in_rows(A: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
+    """The eigenvalues, and the eigenvectors as rows, which have length zero unless `vectors`."""
+    if not vectors:
+        return torch_eigvalsh(A), A.new_empty((*A.shape[:-1], 0))
+    values, columns = torch_eigh(A.mT)  # LAPACK reads and writes by columns
+    return values, columns.mT.contiguous()

@@ -4,15 +4,10 @@ LAPACK spends most of a small problem waiting on the divisions and square roots 
 same Householder reduction and implicit QR steps, written without branches, serve eight matrices at once.
 """
 
-import math
-
-import numpy as np
-from torch import Tensor
-
-from .._core.launcher import Kernel, as_array, count_workers, helper, inline
-from .._core.simd import Array, Arrays, Vector, Vectors
-from .._core.simd.elementary import absolute, epsilon, sqrt
-from .._core.simd.lanes import WIDTH, constant, is_zero, lane, where, with_lane, zeros
+from ..._core.launcher import helper, inline
+from ..._core.simd import Array, Vector, Vectors
+from ..._core.simd.elementary import absolute, epsilon, sqrt
+from ..._core.simd.lanes import is_zero, where, zeros
 
 _PENDING = 24  # sweeps whose rotations are applied to the basis together
 
@@ -151,49 +146,18 @@ def _diagonalise(a: Vectors, diagonal: Vectors, beside: Vectors, rotations: Vect
     return sweeps <= 30 * n
 
 
-@Kernel
-def _solve(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
-    (A,), (values, rows, converged) = inputs, outputs
-    (count, n, width), zero = rows.shape, constant(A, 0)
+@inline
+def workspace(n: int, zero: Vector) -> tuple[Vectors, Vectors, Vectors]:
+    """Room for the matrices, for three vectors of which the first gets the eigenvalues, and for rotations."""
     pitch = (n + 3) // 4 * 4 + 6  # whole blocks of columns, padded so that rows fall in different cache sets
-    a, rotations = zeros((n, pitch), zero), zeros((_PENDING, n, 2), zero)
-    diagonal, beside, betas = zeros(n, zero), zeros(n, zero), zeros(n, zero)
-    scales, order = zeros(WIDTH, 0.0), zeros(n, 0)
-    for first in range(worker * WIDTH, count, workers * WIDTH):
-        for at in range(WIDTH):
-            matrix, largest = A[min(first + at, count - 1)], 0.0
-            for i in range(n):
-                for j in range(i, n):
-                    largest = max(largest, abs(matrix[i, j]))
-            scales[at] = math.ldexp(0.5, max(math.frexp(largest)[1], -1000))  # a power of two rounds nothing
-            factor = 1 / scales[at]
-            for i in range(n):
-                for j in range(i, n):
-                    a[i, j] = with_lane(a[i, j], at, matrix[i, j] * factor)
-        _tridiagonalise(a, diagonal, beside, betas, zero)
-        if width:
-            _multiply_reflections(a, betas, zero)
-        converged[worker] &= _diagonalise(a, diagonal, beside, rotations, width)
-        for at in range(min(WIDTH, count - first)):
-            for i in range(n):  # an insertion sort
-                j = i
-                while j > 0 and lane(diagonal[order[j - 1]], at) > lane(diagonal[i], at):
-                    order[j] = order[j - 1]
-                    j -= 1
-                order[j] = i
-            for i in range(n):
-                values[first + at, i] = lane(diagonal[order[i]], at) * scales[at]
-                for j in range(width):
-                    rows[first + at, i, j] = lane(a[order[i], j], at)
+    return zeros((n, pitch), zero), zeros((3, n), zero), zeros((_PENDING, n, 2), zero)
 
 
-def solve(A: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
-    """Ascending eigenvalues and rows of eigenvectors, for finite matrices (count, n, n) on the CPU."""
-    count, n, _ = A.shape
-    values, rows = A.new_empty(count, n), A.new_empty(count, n, n if vectors else 0)
-    workers = count_workers(-(-count // WIDTH), count * n * n * (n + 50) * 1e-4)
-    converged = np.ones(workers, np.bool_)
-    _solve(workers, (as_array(A),), (), (values.numpy(), rows.numpy(), converged))
-    if not converged.all():
-        raise RuntimeError("the eigendecomposition did not converge")
-    return values, rows
+@inline
+def solve(a: Vectors, vectors: Vectors, rotations: Vectors, width: int, zero: Vector) -> bool:
+    """Turn the upper triangles in `a` into rows of eigenvectors, unless `width` is 0. False if that fails."""
+    diagonal, beside, betas = vectors[0], vectors[1], vectors[2]
+    _tridiagonalise(a, diagonal, beside, betas, zero)
+    if width:
+        _multiply_reflections(a, betas, zero)
+    return _diagonalise(a, diagonal, beside, rotations, width)

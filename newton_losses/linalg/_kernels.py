@@ -1,0 +1,47 @@
+"""Lets a Numba kernel stand in for a definition in torch, where a call would be many small operations."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .._core.torch_private import is_concrete
+
+LARGEST = 128  # beyond this side, BLAS makes better use of the caches and the threads than the kernels do
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+def is_on_host(x: Tensor) -> bool:
+    """Whether `x` holds numbers that a kernel can read now."""
+    return x.is_cpu and is_concrete(x) and x.numel() > 0
+
+
+def with_kernel(module: str) -> Callable[[Definition], Definition]:
+    """First try the function of the same name in this module of `_numba`, which is imported on first use.
+
+    It sees only eager calls on the CPU that autograd does not record. It returns None for whatever it leaves
+    to the definition, and that includes all bad input.
+    """
+
+    def decorate(definition: Definition) -> Definition:
+        @functools.cache
+        def kernel() -> Callable[..., Any]:
+            kernels = importlib.import_module(f"._numba.{module}", __package__)
+            return getattr(kernels, definition.__name__.lstrip("_"))
+
+        @functools.wraps(definition)
+        def function(*args: Any) -> Any:
+            records = torch.is_grad_enabled()
+            for x in args:
+                if isinstance(x, Tensor) and (not is_on_host(x) or (records and x.requires_grad)):
+                    return definition(*args)
+            found = kernel()(*args)
+            return definition(*args) if found is None else found
+
+        return cast(Definition, function)
+
+    return decorate

@@ -1,0 +1,120 @@
+"""Matrices and gradients that are simple in a basis of eigenvectors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._core.launcher import Kernel, as_array, helper, tasks_of
+from ..._core.simd import Array, Arrays
+from ..._core.simd.lanes import zeros
+from .._kernels import LARGEST
+from .._symmetric import tie_bounds
+from .matrices import as_batch, as_symmetric_batch, launch, symmetric_part, transpose
+from .products import multiply
+
+
+@helper
+def _from_basis(out: Array, inner: Array, rows: Array, scratch: Array) -> None:
+    """The symmetric part of V · inner · Vᵀ. It overwrites `inner`."""
+    n = len(rows)
+    multiply(scratch, inner, rows, n, False)
+    multiply(inner, rows.T, scratch, n, False)
+    symmetric_part(out, inner, n, 1.0)
+
+
+@Kernel
+def _assemble(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
+    (values, rows), (out,) = inputs, outputs
+    count, n = values.shape
+    scaled = zeros((n, n), values[0, 0])
+    for k in tasks_of(worker, workers, count):
+        for i in range(n):
+            for j in range(n):
+                scaled[i, j] = values[k, i] * rows[k, i, j]
+        multiply(out[k], rows[k].T, scaled, n, False)
+
+
+def assemble(values: Tensor, vectors: Tensor) -> Tensor | None:
+    if vectors.shape[-1] > LARGEST or values.shape != vectors.shape[:-1] or values.dtype != vectors.dtype:
+        return None
+    rows = as_batch(vectors.mT)
+    return launch(_assemble, (as_array(values).reshape(rows.shape[:2]), rows), (), vectors.shape, products=1)
+
+
+@Kernel
+def _weigh_in_basis(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
+    (rows, weights, G), (out,) = inputs, outputs
+    count, n, _ = rows.shape
+    inner, scratch = zeros((n, n), G[0, 0, 0]), zeros((n, n), G[0, 0, 0])
+    for k in tasks_of(worker, workers, count):
+        multiply(inner, rows[k], G[k], n, False)
+        transpose(scratch, inner)
+        multiply(inner, rows[k], scratch, n, False)  # (VᵀGV)ᵀ
+        for i in range(n):
+            for j in range(n):
+                inner[i, j] *= weights[k, i, j]
+        _from_basis(out[k], inner, rows[k], scratch)
+
+
+def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor | None:
+    if G.shape[-1] > LARGEST:
+        return None
+    inputs = as_batch(vectors.mT), as_batch(weights), as_symmetric_batch(G)
+    return launch(_weigh_in_basis, inputs, (), G.shape, products=4)
+
+
+@Kernel
+def _exact_gradient(
+    worker: int, workers: int, inputs: Arrays, options: tuple[float, float], outputs: Arrays
+) -> None:
+    (values, floors, value_grads, vectors, vector_grads), (reach, noise), (out,) = inputs, options, outputs
+    (count, n), number = values.shape, values[0, 0]
+    inner, rows, scratch, sizes = (
+        zeros((n, n), number),
+        zeros((n, n), number),
+        zeros((n, n), number),
+        zeros(n, 0.0),
+    )
+    for k in tasks_of(worker, workers, count):
+        transpose(rows, vectors[k])
+        multiply(scratch, rows, vector_grads[k], n, False)  # the overlaps
+        measured = False
+        for j in range(n):
+            inner[j, j] = value_grads[k, j]
+            for i in range(j):
+                gap, floor = values[k, j] - values[k, i], max(floors[k, i], floors[k, j])
+                torque = scratch[i, j] - scratch[j, i]
+                if gap <= reach * floor:
+                    if not measured:
+                        measured = True
+                        _column_norms(sizes, scratch)
+                    if gap <= floor or abs(torque) <= noise * max(sizes[i], sizes[j]):
+                        gap = np.inf
+                inner[i, j] = inner[j, i] = torque / gap / 2
+        _from_basis(out[k], inner, rows, scratch)
+
+
+@helper
+def _column_norms(out: Array, A: Array) -> None:
+    for j in range(len(A)):
+        squares = 0.0
+        for i in range(len(A)):
+            squares += float(A[i, j]) ** 2
+        out[j] = np.sqrt(squares)
+
+
+def eigh_gradient(
+    values: Tensor,
+    vectors: Tensor,
+    floors: Tensor,
+    value_grads: Tensor | None,
+    vector_grads: Tensor | None,
+    backward: str,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    if backward != "exact" or vector_grads is None or (n := values.shape[-1]) > LARGEST:
+        return None
+    spectra = as_array(values).reshape(-1, n)
+    diagonals = np.zeros_like(spectra) if value_grads is None else as_array(value_grads).reshape(-1, n)
+    inputs = spectra, as_array(floors).reshape(-1, n), diagonals, as_batch(vectors), as_batch(vector_grads)
+    return launch(_exact_gradient, inputs, tie_bounds(values, dtype), vectors.shape, products=3)

@@ -1,0 +1,73 @@
+"""The coupled iterations on one matrix. An iterate is its padded value, then its tangent if it has one."""
+
+from ..._core.launcher import helper
+from ..._core.simd import Array
+from ..._core.simd.lanes import constant, where
+from .matrices import columns_of, in_lanes
+from .products import multiply
+
+
+@helper
+def _invert(a: Array, n: int, column: Array) -> None:
+    """By Gauss and Jordan's method, in place. The matrix is definite but for rounding, so it needs no pivots."""
+    rows, zero = in_lanes(a), constant(a, 0)
+    for k in range(n):
+        for i in range(n):
+            column[i] = a[i, k]
+        for b in range(rows.shape[1]):
+            elsewhere = columns_of(b, zero) != k
+            row = where(elsewhere, rows[k, b], 1) / column[k]
+            for i in range(n):
+                rows[i, b] = where(elsewhere, rows[i, b], 0) - row * column[i]
+            rows[k, b] = row
+
+
+@helper
+def _times(out: Array, x: Array, y: Array, n: int) -> None:
+    multiply(out[0], x[0], y[0], n, False)
+    if len(out) > 1:
+        multiply(out[1], x[1], y[0], n, False)
+        multiply(out[1], x[0], y[1], n, True)
+
+
+@helper
+def _affine(out: Array, x: Array, n: int, offset: float, factor: float) -> None:
+    source, target, zero = in_lanes(x), in_lanes(out), constant(x, 0)
+    for part in range(len(x)):
+        for b in range(source.shape[2]):
+            columns = columns_of(b, zero)
+            for i in range(n):
+                diagonal = where(columns == i, offset if part == 0 else 0.0, zero)
+                target[part, i, b] = source[part, i, b] * factor + diagonal
+
+
+@helper
+def _step(t: Array, p: Array, n: int, weights: Array, column: Array) -> None:
+    """A tangent is carried only through steps that need no inverse."""
+    a, b, c = weights[0], weights[1], weights[2]
+    if c == 0:
+        _affine(t, p, n, a, b)
+    else:
+        _affine(t, p, n, 1 / c, 1.0)
+        _invert(t[0], n, column)
+        _affine(t, t, n, b / c, (a - b / c) / c)
+
+
+@helper
+def run(iterates: Array, n: int, weights: Array, inverse: bool, column: Array) -> Array:
+    """Start from the first of four `iterates`, and return the one that holds the result."""
+    y, z, t, spare = iterates[0], iterates[1], iterates[2], iterates[3]
+    _step(t, y, n, weights[0], column)
+    _affine(z, t, n, 0.0, 1.0)
+    for step in range(1, len(weights)):
+        _times(spare, y, t, n)
+        y, spare = spare, y
+        if step > 1:
+            _times(spare, t, z, n)
+            z, spare = spare, z
+        _times(spare, z, y, n)
+        _step(t, spare, n, weights[step], column)
+    if inverse and len(weights) == 1:
+        return z
+    _times(spare, t if inverse else y, z if inverse else t, n)
+    return spare
