@@ -20,18 +20,21 @@ def is_on_host(x: Tensor) -> bool:
     return x.is_cpu and is_concrete(x) and x.numel() > 0
 
 
+@functools.cache
+def kernels(module: str) -> Any:
+    """This module of `_numba`. Importing the package must not load Numba."""
+    return importlib.import_module(f"._numba.{module}", __package__)
+
+
 def with_kernel(module: str) -> Callable[[Definition], Definition]:
-    """First try the function of the same name in this module of `_numba`, which is imported on first use.
+    """First try the function of the same name in this module of `_numba`.
 
     It sees only eager calls on the CPU that autograd does not record. It returns None for whatever it leaves
     to the definition, and that includes all bad input.
     """
 
     def decorate(definition: Definition) -> Definition:
-        @functools.cache
-        def kernel() -> Callable[..., Any]:
-            kernels = importlib.import_module(f"._numba.{module}", __package__)
-            return getattr(kernels, definition.__name__.lstrip("_"))
+        name = definition.__name__.lstrip("_")
 
         @functools.wraps(definition)
         def function(*args: Any) -> Any:
@@ -39,7 +42,7 @@ def with_kernel(module: str) -> Callable[[Definition], Definition]:
             for x in args:
                 if isinstance(x, Tensor) and (not is_on_host(x) or (records and x.requires_grad)):
                     return definition(*args)
-            found = kernel()(*args)
+            found = getattr(kernels(module), name)(*args)
             return definition(*args) if found is None else found
 
         return cast(Definition, function)

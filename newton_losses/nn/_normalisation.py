@@ -1,6 +1,7 @@
 """What whitening and PCA denoising have in common: centring, running statistics, and one linear map."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_count, check_positive, promote
+from .._core.eager import apply
 from .._core.precision import without_autocast
 from .._core.torch_private import is_concrete
 from .._group import Group
+from ..linalg._kernels import is_on_host, kernels
 from ._finite import on_finite
+from ._fused import join
 from ._moments import Moments
 from ._running import RunningStatistics
+
+Track = Callable[[Tensor, Tensor, int], None]
 
 
 class LinearNormalisation(nn.Module):
@@ -62,6 +68,10 @@ class LinearNormalisation(nn.Module):
         """M, (groups, d, d) like the covariance, for a layer that trains on batches of this many samples."""
         raise NotImplementedError
 
+    def _kernel_options(self, batch_size: int) -> tuple[float, float, float] | None:
+        """What tells the CPU's kernel this layer's M, or None if it cannot compute it."""
+        return None
+
     def _format_1_map(self, state: dict[str, Tensor], prefix: str) -> Tensor:
         """Take the buffers that the first release stored out of `state`, and return the M that they give."""
         raise NotImplementedError
@@ -70,39 +80,70 @@ class LinearNormalisation(nn.Module):
         x, dtype = promote("the input", x)
         if x.ndim < 2 or x.shape[1] != self.channels:
             raise ValueError(f"the input must have shape (N, {self.channels}, ...); got {tuple(x.shape)}")
-        groups, positions = (self.channels // self.group_size, self.group_size), math.prod(x.shape[2:])
-        # Large images are multiplied one by one where they lie. Anything else is gathered by channel first.
-        by_sample = x.is_contiguous() and positions >= 2 * self.group_size and x.numel() > 0
         with without_autocast(x):
-            if by_sample:
-                return self._normalise(x.view(len(x), *groups, positions)).view(x.shape).to(dtype)
-            by_channel = x.transpose(0, 1)
-            y = self._normalise(by_channel.reshape(1, *groups, len(x) * positions))
-        return torch.empty_like(x, dtype=dtype).copy_(
-            y.view(by_channel.shape).transpose(0, 1)
-        )  # in x's layout
+            weight, bias = self._affine(x)
+            y = self._by_kernel(x, weight, bias)
+            if y is None:
+                group = self._sharing_group() if self.running.schedule.training else None
+                y = self._by_definition(x, weight, bias, group, self.running.track)
+        return y.to(dtype)
 
-    def _normalise(self, x: Tensor) -> Tensor:
+    def _affine(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        weight, bias = self.weight, self.bias
+        if weight is None or bias is None:
+            return x.new_ones(self.channels), x.new_zeros(self.channels)
+        return weight.to(x.dtype), bias.to(x.dtype)
+
+    def _by_kernel(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
+        """A training step of one process on the CPU, if a kernel knows this layer's M."""
+        running = self.running
+        schedule, mean = running.schedule, running.mean
+        if not (
+            schedule.training and all(map(is_on_host, (x, weight, bias, mean))) and mean.dtype == x.dtype
+        ):
+            return None
+        group, options = self._sharing_group(), self._kernel_options(x.numel() // self.channels)
+        if group.shared or options is None:
+            return None
+        state = mean, running.covariance, running.batch_size, running.batches
+        found = kernels("normalisation").normalise(x, weight, bias, state, schedule.momentum, options)
+        if found is None:
+            return None
+        return join(x, weight, bias, found, partial(self._by_definition, group=group, track=None))
+
+    def _by_definition(
+        self, x: Tensor, weight: Tensor, bias: Tensor, group: Group | None, track: Track | None
+    ) -> Tensor:
+        """By the batch's statistics over `group`, or without one by the running statistics."""
+        groups, positions = (self.channels // self.group_size, self.group_size), math.prod(x.shape[2:])
+        normalise = partial(self._normalise, weight=weight, bias=bias, group=group, track=track)
+        # Large images are multiplied one by one where they lie. Anything else is gathered by channel first.
+        if x.is_contiguous() and positions >= 2 * self.group_size and x.numel() > 0:
+            return normalise(x.view(len(x), *groups, positions)).view(x.shape)
+        by_channel = x.transpose(0, 1)
+        y = normalise(by_channel.reshape(1, *groups, len(x) * positions))
+        return torch.empty_like(x).copy_(y.view(by_channel.shape).transpose(0, 1))  # in x's layout
+
+    def _normalise(
+        self, x: Tensor, weight: Tensor, bias: Tensor, group: Group | None, track: Track | None
+    ) -> Tensor:
         """Maps (parts, groups, d, samples) to (parts · groups, d, samples)."""
         parts, groups, d, samples = x.shape
-        group = self._sharing_group() if self.running.schedule.training else None
         if group is not None and (count := sum(group.counts(x.new_empty(parts * samples, 0)))):
             # Shifting by a constant avoids cancellation. The mean's gradient flows through the remainder.
             shift = group.sum(x.detach().sum((0, 3))).unsqueeze(-1) / count
             rows = (x - shift).flatten(0, 1)
-            sums = torch.cat(Moments.apply(rows), 2).view(parts, groups, d, 1 + d).sum(0)
+            sums = torch.cat(apply(Moments, rows), 2).view(parts, groups, d, 1 + d).sum(0)
             remainder, second_moment = (group.differentiable_sum(sums) / count).split([1, d], 2)
             covariance = second_moment - remainder * remainder.mT
             matrix = on_finite(partial(self._map, batch_size=x.new_full((), count)), covariance)
-            self.running.track(shift + remainder, covariance, count)
+            if track is not None:
+                track(shift + remainder, covariance, count)
         else:
             rows = (x - self.running.mean.to(x.dtype)).flatten(0, 1)
             matrix, remainder = self._running_map().to(x.dtype), x.new_zeros(groups, d, 1)
-        if self.weight is None or self.bias is None:
-            offset = -torch.bmm(matrix, remainder)
-        else:
-            matrix = self.weight.to(x.dtype).view(groups, d, 1) * matrix
-            offset = torch.baddbmm(self.bias.to(x.dtype).view(groups, d, 1), matrix, remainder, alpha=-1)
+        matrix = weight.view(groups, d, 1) * matrix
+        offset = torch.baddbmm(bias.view(groups, d, 1), matrix, remainder, alpha=-1)
         if parts > 1:
             offset, matrix = offset.repeat(parts, 1, 1), matrix.repeat(parts, 1, 1)
         return torch.baddbmm(offset, matrix, rows)

@@ -52,6 +52,10 @@ class PCADenoising(LinearNormalisation):
         scale = (covariance.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) + self.eps).rsqrt()
         return top_projector(covariance * (scale * scale.mT), self.rank, self.backward) * scale
 
+    def _kernel_options(self, batch_size: int) -> tuple[float, float, float] | None:
+        is_plain = type(self) is PCADenoising and self.backward == "exact"
+        return (float(self.eps), 1.0, float(self.rank)) if is_plain else None
+
     def _format_1_map(self, state: dict[str, Tensor], prefix: str) -> Tensor:
         projector, variance = (state.pop(f"{prefix}running_{name}") for name in ("projector", "var"))
         return (projector * (variance + self.eps).rsqrt()).unsqueeze(0)

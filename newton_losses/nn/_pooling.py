@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_choice, promote
+from .._core.eager import apply
 from .._core.precision import product, without_autocast
 from .._core.torch_private import is_concrete
 from ..linalg import inv_sqrtm, sqrtm
@@ -58,14 +59,15 @@ class CovariancePooling(nn.Module):
             x = x - means
             if self.attention is not None:
                 pooled = (
-                    Moments.apply(self._drop(x, means, self.attention) if self.training else x)[1] / positions
+                    apply(Moments, self._drop(x, means, self.attention) if self.training else x)[1]
+                    / positions
                 )
                 dtype = torch.float32 if dtype == torch.float16 else dtype
             elif 1 < positions <= channels and self.backward == "exact" and _has_one_scale(x):
                 pooled = self._root_from_gram(x)
             else:
                 root = partial(sqrtm, method=self.method, steps=self.steps, backward=self.backward)
-                pooled = on_finite(root, Moments.apply(x)[1] / positions)
+                pooled = on_finite(root, apply(Moments, x)[1] / positions)
         rows, columns = torch.triu_indices(channels, channels, device=x.device)
         return pooled.flatten(1).gather(1, (rows * channels + columns).expand(len(x), -1)).to(dtype)
 

@@ -70,10 +70,21 @@ class ZCAWhitening(LinearNormalisation):
             covariance, method=self.method, steps=self.steps, ridge=self.eps, backward=self.backward
         )
 
+    def _shortfall(self, batch_size: Any) -> Any:
+        """The default shrinkage, before it is held between 0 and 1."""
+        return (_ENOUGH_SAMPLES - batch_size / self.group_size) / (_ENOUGH_SAMPLES - 1)
+
+    def _kernel_options(self, batch_size: int) -> tuple[float, float, float] | None:
+        is_plain = type(self) is ZCAWhitening and "whitening_matrix" not in vars(self)
+        if not is_plain or self.method != "eigh" or self.backward != "exact":
+            return None
+        shrinkage = self._shortfall(batch_size) if self.shrinkage is None else self.shrinkage
+        return float(self.eps), 1.0 - min(max(shrinkage, 0), 1), 0.0
+
     def _map(self, covariance: Tensor, batch_size: Tensor) -> Tensor:
         shrinkage: float | Tensor | None = self.shrinkage
         if shrinkage is None:
-            shrinkage = ((_ENOUGH_SAMPLES - batch_size / self.group_size) / (_ENOUGH_SAMPLES - 1)).clamp(0, 1)
+            shrinkage = self._shortfall(batch_size).clamp(0, 1)
         variances = covariance.diagonal(dim1=1, dim2=2).diag_embed()
         return self.whitening_matrix(covariance + (variances - covariance) * shrinkage)
 

@@ -9,8 +9,9 @@ from ..._core.simd import Array, Arrays
 from ..._core.simd.lanes import zeros
 from .._kernels import LARGEST
 from .._symmetric import tie_bounds
-from .matrices import as_batch, as_symmetric_batch, launch, symmetric_part, transpose
+from .matrices import as_batch, as_symmetric_batch, borrowed, launch, symmetric_part
 from .products import multiply
+from .transpose import transpose
 
 
 @helper
@@ -22,16 +23,23 @@ def _from_basis(out: Array, inner: Array, rows: Array, scratch: Array) -> None:
     symmetric_part(out, inner, n, 1.0)
 
 
+@helper
+def assemble_one(out: Array, values: Array, rows: Array, scratch: Array) -> None:
+    n = len(rows)
+    for i in range(n):
+        value = values[i]
+        for j in range(n):
+            scratch[i, j] = value * rows[i, j]
+    multiply(out, rows.T, scratch, n, False)
+
+
 @Kernel
 def _assemble(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
-    (values, rows), (out,) = inputs, outputs
+    values, rows, out = borrowed(inputs[0]), borrowed(inputs[1]), borrowed(outputs[0])
     count, n = values.shape
     scaled = zeros((n, n), values[0, 0])
     for k in tasks_of(worker, workers, count):
-        for i in range(n):
-            for j in range(n):
-                scaled[i, j] = values[k, i] * rows[k, i, j]
-        multiply(out[k], rows[k].T, scaled, n, False)
+        assemble_one(out[k], values[k], rows[k], scaled)
 
 
 def assemble(values: Tensor, vectors: Tensor) -> Tensor | None:
@@ -41,19 +49,31 @@ def assemble(values: Tensor, vectors: Tensor) -> Tensor | None:
     return launch(_assemble, (as_array(values).reshape(rows.shape[:2]), rows), (), vectors.shape, products=1)
 
 
+@helper
+def weigh(out: Array, rows: Array, weights: Array, G: Array, inner: Array, scratch: Array) -> None:
+    """`weigh_in_basis` of one matrix, for symmetric weights. `out` may be `G`."""
+    n = len(rows)
+    multiply(inner, rows, G, n, False)
+    transpose(scratch, inner, n, n)
+    multiply(inner, rows, scratch, n, False)  # (VᵀGV)ᵀ
+    for i in range(n):
+        for j in range(n):
+            inner[i, j] *= weights[i, j]
+    _from_basis(out, inner, rows, scratch)
+
+
 @Kernel
 def _weigh_in_basis(worker: int, workers: int, inputs: Arrays, options: tuple[()], outputs: Arrays) -> None:
-    (rows, weights, G), (out,) = inputs, outputs
+    rows, weights, G, out = (
+        borrowed(inputs[0]),
+        borrowed(inputs[1]),
+        borrowed(inputs[2]),
+        borrowed(outputs[0]),
+    )
     count, n, _ = rows.shape
     inner, scratch = zeros((n, n), G[0, 0, 0]), zeros((n, n), G[0, 0, 0])
     for k in tasks_of(worker, workers, count):
-        multiply(inner, rows[k], G[k], n, False)
-        transpose(scratch, inner)
-        multiply(inner, rows[k], scratch, n, False)  # (VᵀGV)ᵀ
-        for i in range(n):
-            for j in range(n):
-                inner[i, j] *= weights[k, i, j]
-        _from_basis(out[k], inner, rows[k], scratch)
+        weigh(out[k], rows[k], weights[k], G[k], inner, scratch)
 
 
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor | None:
@@ -76,7 +96,7 @@ def _exact_gradient(
         zeros(n, 0.0),
     )
     for k in tasks_of(worker, workers, count):
-        transpose(rows, vectors[k])
+        transpose(rows, vectors[k], n, n)
         multiply(scratch, rows, vector_grads[k], n, False)  # the overlaps
         measured = False
         for j in range(n):

@@ -35,14 +35,14 @@ def cholesky(a: Array, n: int, shift: float, column: Array) -> bool:
         for k in range(i):
             column[k] = a[k, i]
         first, at = i // WIDTH, i % WIDTH
-        head = rows[i, first] - combine_rows(a, column, first, 0, i)
+        head = rows[i, first] - combine_rows(a, column, first, i)
         pivot = lane(head, at) + shift
         if not pivot > 0:
             return False
         root, columns = math.sqrt(pivot), columns_of(first, head)
         rows[i, first] = where(columns > i, head / root, where(columns == i, root, head - head))
         for b in range(max(first + 1, 0), rows.shape[1]):
-            rows[i, b] = (rows[i, b] - combine_rows(a, column, b, 0, i)) / root
+            rows[i, b] = (rows[i, b] - combine_rows(a, column, b, i)) / root
     return True
 
 

@@ -3,13 +3,13 @@
 from ..._core.launcher import helper
 from ..._core.simd import Array
 from ..._core.simd.lanes import constant, where
-from .matrices import columns_of, in_lanes
+from .matrices import borrowed, columns_of, in_lanes
 from .products import multiply
 
 
 @helper
 def _invert(a: Array, n: int, column: Array) -> None:
-    """By Gauss and Jordan's method, in place. The matrix is definite but for rounding, so it needs no pivots."""
+    """By Gauss-Jordan elimination, in place. A matrix so nearly definite needs no pivoting."""
     rows, zero = in_lanes(a), constant(a, 0)
     for k in range(n):
         for i in range(n):
@@ -56,6 +56,7 @@ def _step(t: Array, p: Array, n: int, weights: Array, column: Array) -> None:
 @helper
 def run(iterates: Array, n: int, weights: Array, inverse: bool, column: Array) -> Array:
     """Start from the first of four `iterates`, and return the one that holds the result."""
+    iterates, weights = borrowed(iterates), borrowed(weights)
     y, z, t, spare = iterates[0], iterates[1], iterates[2], iterates[3]
     _step(t, y, n, weights[0], column)
     _affine(z, t, n, 0.0, 1.0)

@@ -16,6 +16,7 @@ from .cholesky import cholesky
 from .coupled import run
 from .matrices import (
     as_symmetric_batch,
+    borrowed,
     columns_of,
     combine_rows,
     in_lanes,
@@ -33,7 +34,7 @@ Checks = tuple[float, float, float, bool]  # slack, underflow, eps, and whether 
 
 @helper
 def _prepare(unit: Array, factor: Array, column: Array, A: Array, checks: Checks) -> tuple[float, float]:
-    """`_by_trace` and `_lift`. Returns the trace, which is NaN for a matrix that they must see, and the ridge."""
+    """`_by_trace` and `_lift`. Returns the trace, or NaN if they must see the matrix, and the ridge."""
     (slack, underflow, eps, definite), n, trace, ridge = checks, len(A), 0.0, 0.0
     for i in range(n):
         trace += A[i, i]
@@ -73,7 +74,7 @@ def _conditions(worker: int, workers: int, inputs: Arrays, checks: Checks, outpu
             for j in range(i):
                 column[j] = factor[j, i]
             for b in range(i // WIDTH + 1):
-                row = where(columns_of(b, zero) == i, 1, zero) - combine_rows(inverse, column, b, 0, i)
+                row = where(columns_of(b, zero) == i, 1, zero) - combine_rows(inverse, column, b, i)
                 in_lanes(inverse)[i, b] = row / factor[i, i]
         _add_to_diagonal(unit, n, ridge)
         conditions[k] = inner_product(inverse, inverse, n) * math.sqrt(inner_product(unit, unit, n))
@@ -93,7 +94,7 @@ def _iterate(
     (count, n, _), number, power = A.shape, A[0, 0, 0], -0.5 if inverse else 0.5
     unit, factor, direction = padded(n, number), padded(n, number), padded(n, number)
     iterates, column = zeros((4, 2 if len(G) else 1, n, len(unit)), number), zeros(len(unit), number)
-    start = iterates[0, 0]
+    A, G, out, start = borrowed(A), borrowed(G), borrowed(out), iterates[0, 0]
     for k in tasks_of(worker, workers, count):
         size, ridge = _prepare(unit, factor, column, A[k], checks)
         if math.isnan(size):

@@ -47,6 +47,18 @@ def padded(n: int, like: Any) -> Array:
 
 
 @intrinsic
+def borrowed(typing: Any, array: Any) -> Any:
+    """An argument, whose slices then count no references. Counting takes longer than a small product."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array), emit
+
+
+@intrinsic
 def in_lanes(typing: Any, array: Any) -> Any:
     """View a contiguous array's last axis as whole vectors. The view does not keep the array alive."""
     kind = types.Array(Lanes(array.dtype), array.ndim, "C")
@@ -71,15 +83,14 @@ def columns_of(block: int, like: Vector) -> Vector:
 
 
 @inline
-def combine_rows(matrix: Array, weights: Array, block: int, start: int, stop: int) -> Vector:
-    """One vector of Σ weights[i] · matrix[i]. The range is widened to whole fours, whose weights must be 0."""
+def combine_rows(matrix: Array, weights: Array, block: int, stop: int) -> Vector:
+    """One vector of Σ weights[i] · matrix[i] over i < stop. The next three weights must be 0."""
     rows = in_lanes(matrix)
     p = q = r = s = constant(matrix, 0)  # four sums at once hide each other's latency
-    for four in range(max(start >> 2, 0), (stop + 3) >> 2):
-        i = np.uintp(4 * four)  # unsigned, so that the compiler drops its test for negative indices
-        j, k, m = i + np.uintp(1), i + np.uintp(2), i + np.uintp(3)
-        p, q = p + rows[i, block] * weights[i], q + rows[j, block] * weights[j]
-        r, s = r + rows[k, block] * weights[k], s + rows[m, block] * weights[m]
+    for four in range((stop + 3) >> 2):
+        i = max(4 * four, 0)  # lets the compiler drop its test for negative indices
+        p, q = p + rows[i, block] * weights[i], q + rows[i + 1, block] * weights[i + 1]
+        r, s = r + rows[i + 2, block] * weights[i + 2], s + rows[i + 3, block] * weights[i + 3]
     return (p + q) + (r + s)
 
 
@@ -122,13 +133,6 @@ def is_graded(A: Array) -> bool:
     for i in range(len(A)):
         least, most = min(least, A[i, i]), max(most, A[i, i])
     return A.itemsize == 4 and most > GRADED * least >= 0
-
-
-@helper
-def transpose(out: Array, A: Array) -> None:
-    for i in range(len(A)):
-        for j in range(len(A)):
-            out[i, j] = A[j, i]
 
 
 @helper

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from ..._core.launcher import helper
+from ..._core.launcher import helper, inline
 from ..._core.simd import Array
 
 _ROWS = 8  # this many sums at once hide each other's latency
@@ -16,13 +16,13 @@ _REGISTER_BYTES = 64 if "+avx512f" in get_host_cpu_features() else 32
 
 
 @intrinsic
-def _tile(typing: Any, out: Any, a: Any, b: Any, add: Any, n: Any, i: Any, j: Any) -> Any:
-    """Write `_ROWS` rows of one register each, from row i and column j. Nothing past n is touched."""
+def _tile(typing: Any, out: Any, a: Any, b: Any, add: Any, m: Any, n: Any, depth: Any, i: Any, j: Any) -> Any:
+    """Write `_ROWS` rows of one register each, from row i and column j. Nothing outside m×n is touched."""
     bits = out.dtype.bitwidth
     width = 8 * _REGISTER_BYTES // bits
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        add, n, i, j = values[3:]
+        add, m, n, depth, i, j = values[3:]
         vector = ir.VectorType(context.get_value_type(out.dtype), width)
 
         def at(which: int, row: Any, column: Any) -> Any:
@@ -44,16 +44,14 @@ def _tile(typing: Any, out: Any, a: Any, b: Any, add: Any, n: Any, i: Any, j: An
             pointer = builder.bitcast(pointer, vector.as_pointer())
             return call("masked.load", vector, pointer, alignment, mask, vector(None))
 
-        alignment, last = cgutils.int32_t(bits // 8), builder.sub(n, n.type(1))
+        alignment, last = cgutils.int32_t(bits // 8), builder.sub(m, m.type(1))
         numbers = ir.VectorType(cgutils.int32_t, width)(list(range(width)))
         inside = builder.icmp_signed("<", numbers, spread(builder.trunc(builder.sub(n, j), cgutils.int32_t)))
         rows = [builder.add(i, i.type(offset)) for offset in range(_ROWS)]
-        rows = [
-            builder.select(builder.icmp_signed("<", row, n), row, last) for row in rows
-        ]  # repeat the last
+        rows = [builder.select(builder.icmp_signed("<", row, m), row, last) for row in rows]
         kept = builder.and_(inside, spread(add))
         sums = [cgutils.alloca_once_value(builder, load(at(0, row, j), kept)) for row in rows]
-        with cgutils.for_range(builder, n) as loop:
+        with cgutils.for_range(builder, depth) as loop:
             right = load(at(2, loop.index, j), inside)
             for row, total in zip(rows, sums, strict=True):
                 term = builder.fmul(spread(builder.load(at(1, row, loop.index))), right, flags=("contract",))
@@ -62,12 +60,20 @@ def _tile(typing: Any, out: Any, a: Any, b: Any, add: Any, n: Any, i: Any, j: An
             pointer = builder.bitcast(at(0, row, j), vector.as_pointer())
             call("masked.store", ir.VoidType(), builder.load(total), pointer, alignment, inside)
 
-    return types.void(out, a, b, types.boolean, types.intp, types.intp, types.intp), emit
+    return types.void(out, a, b, types.boolean, *[types.intp] * 5), emit
 
 
 @helper
+def multiply_corners(out: Array, a: Array, b: Array, m: int, depth: int, n: int, add: bool) -> None:
+    """Set or `add` to `out` the product of m×depth and depth×n. The rows of `out` and `b` must be contiguous."""
+    width = _REGISTER_BYTES // 4 if out.itemsize == 4 else _REGISTER_BYTES // 8
+    j = 0
+    while j < n:  # a `range` would divide by its step
+        for i in range(0, m, _ROWS):
+            _tile(out, a, b, add, m, n, depth, i, j)
+        j += width
+
+
+@inline
 def multiply(out: Array, a: Array, b: Array, n: int, add: bool) -> None:
-    """Set or `add` to `out` the product of the n×n corners. `a` alone may be a transposed view."""
-    for j in range(0, n, _REGISTER_BYTES // out.itemsize):
-        for i in range(0, n, _ROWS):
-            _tile(out, a, b, add, n, i, j)
+    multiply_corners(out, a, b, n, n, n, add)

@@ -94,7 +94,7 @@ def test_layers_compile_without_a_graph_break(name):
     for model in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
         torch.manual_seed(1)
         results.append(torch.autograd.grad(model(x).sin().sum(), x))
-    assert_close(*results)
+    assert_close(*results, rtol=1e-4, atol=1e-4)  # a kernel rounds otherwise than the definition
 
 
 @pytest.mark.parametrize("shape", [(50, 8), (6, 8, 9), (5, 8, 3, 4)])
