@@ -62,6 +62,12 @@ def _lift(unit: Tensor, nonzero: Tensor, slack: float, require: str) -> tuple[Te
     return ridge * eye, factor
 
 
+@with_kernel("diagonal")
+def _run_in_basis(values: Tensor, G: Tensor, weights: list[Weights], inverse: bool) -> tuple[Tensor, Tensor]:
+    value, tangent = run(Diagonal(values.unsqueeze(-1), G), weights, inverse)
+    return value.squeeze(-1), tangent
+
+
 def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the iteration's inner product with `G`, and that inner product."""
     # Eigenvectors are not differentiable at ties, so a pass that autograd records stays dense.
@@ -70,10 +76,8 @@ def _differentiate(start: Tensor, G: Tensor, weights: list[Weights], inverse: bo
         return symmetric_part(cast(Tensor, tangent)), (value * G).sum((-2, -1))
     values, rows, floors = decompose(start, 1.0, "symmetric", True)
     G = product(rows, G, rows.mT)
-    value, tangent = run(Diagonal(values.maximum(floors).unsqueeze(-1), G), weights, inverse)
-    return symmetric_part(product(rows.mT, tangent, rows)), (value.squeeze(-1) * G.diagonal(0, -2, -1)).sum(
-        -1
-    )
+    value, tangent = _run_in_basis(values.maximum(floors), G, weights, inverse)
+    return symmetric_part(product(rows.mT, tangent, rows)), (value * G.diagonal(0, -2, -1)).sum(-1)
 
 
 @with_kernel("iteration")

@@ -13,6 +13,7 @@ from .._kernels import LARGEST
 from .matrices import (
     as_batch,
     as_symmetric_batch,
+    borrowed,
     columns_of,
     combine_rows,
     in_lanes,
@@ -50,7 +51,7 @@ def cholesky(a: Array, n: int, shift: float, column: Array) -> bool:
 def _factorise(
     worker: int, workers: int, inputs: Arrays, options: tuple[float, float], outputs: Arrays
 ) -> None:
-    (A,), (slack, damping), (factors, refused) = inputs, options, outputs
+    A, (slack, damping), (factors, refused) = borrowed(inputs[0]), options, outputs
     count, n, _ = A.shape
     a = padded(n, 0.0)
     column = zeros(len(a), 0.0)
@@ -117,4 +118,5 @@ def matrix_gradient(A: Tensor, H: Tensor, X: Tensor) -> Tensor | None:
     if X.shape != (*A.shape[:-1], 1) or X.dtype != A.dtype:
         return None
     inputs = as_batch(H).reshape(-1, A.shape[-1]), as_batch(X).reshape(-1, A.shape[-1])
-    return launch(_matrix_gradient, inputs, (), A.shape, products=0.5)
+    gradient = launch(_matrix_gradient, inputs, (), A.shape, products=0.5)
+    return gradient if A.stride(-1) == 1 else gradient.mT  # in A's layout, which spares autograd a copy
