@@ -15,7 +15,7 @@ from .._core.operators import define_operator
 from .._core.precision import cast_like, product, to_float64, without_autocast
 from ._coupled import PUBLISHED_WEIGHTS, Dense, Diagonal, Weights, converging_weights, has_dense_gradient, run
 from ._decompose import decompose
-from ._kernels import LARGEST, is_on_host, with_kernel
+from ._kernels import is_on_host, is_small, with_kernel
 from ._spectral_root import root_gradient, scalar_roots
 from ._symmetric import (
     indefinite_error,
@@ -171,7 +171,7 @@ _checked_ridge = define_operator("checked_ridge", _find_ridge, batched=1)
 def iterative_root(
     A: Tensor, slack: float, require: str, inverse: bool, method: str, steps: int | None, tolerance: float
 ) -> Tensor:
-    has_kernel = is_on_host(A) and A.shape[-1] <= LARGEST
+    has_kernel = is_on_host(A) and is_small(A)
     if steps is None or method == "halley" or steps > _MOST_UNROLLED_STEPS or has_kernel:
         function = _ConvergedRoot if steps is None else _IteratedRoot
         return apply(function, A, None, (slack, require, inverse, method, steps, tolerance))

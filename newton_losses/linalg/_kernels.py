@@ -10,8 +10,6 @@ from torch import Tensor
 
 from .._core.torch_private import is_concrete
 
-LARGEST = 128  # beyond this side, BLAS makes better use of the caches and the threads than the kernels do
-
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
@@ -20,9 +18,15 @@ def is_on_host(x: Tensor) -> bool:
     return x.is_cpu and is_concrete(x) and x.numel() > 0
 
 
+def is_small(A: Tensor) -> bool:
+    """Whether one thread for each matrix beats BLAS, which blocks for the caches and can share one matrix."""
+    n = A.shape[-1]
+    return n <= 128 or (n <= 256 and A.numel() >= torch.get_num_threads() * n * n)
+
+
 @functools.cache
 def kernels(module: str) -> Any:
-    """This module of `_numba`. Importing the package must not load Numba."""
+    """This module of `_numba`, imported on first use so that importing the package does not load Numba."""
     return importlib.import_module(f"._numba.{module}", __package__)
 
 

@@ -71,8 +71,8 @@ def sqrtm(
     Args:
         A: Symmetric positive semidefinite matrices, (..., n, n). Half precision computes in float32.
         method: `"eigh"`, `"halley"` (Gu et al., 2025; weights by Nakatsukasa et al., 2010) or
-            `"newton_schulz"`. Up to 8 Newton-Schulz steps are left to autograd. Otherwise memory does not
-            grow with the steps, and the backward pass may decompose `A`.
+            `"newton_schulz"`. Up to 8 Newton-Schulz steps may be left to autograd. Otherwise memory does
+            not grow with the steps, and the backward pass may decompose `A`.
         steps: Run this many unweighted steps from A / tr A, as published, converged or not. The gradient is
             that of the truncated iteration. By default, weighted steps run until `tolerance` is met.
         tolerance: The relative error allowed in each eigenvalue's root; by default, the dtype's precision.

@@ -98,9 +98,8 @@ class LinearNormalisation(nn.Module):
         """A training step of one process on the CPU, if a kernel knows this layer's M."""
         running = self.running
         schedule, mean = running.schedule, running.mean
-        if not (
-            schedule.training and all(map(is_on_host, (x, weight, bias, mean))) and mean.dtype == x.dtype
-        ):
+        is_readable = all(map(is_on_host, (x, weight, bias, mean)))
+        if not (schedule.training and is_readable and mean.dtype == x.dtype):
             return None
         group, options = self._sharing_group(), self._kernel_options(x.numel() // self.channels)
         if group.shared or options is None:

@@ -58,10 +58,8 @@ class CovariancePooling(nn.Module):
             means = x.mean(-1, keepdim=True)
             x = x - means
             if self.attention is not None:
-                pooled = (
-                    apply(Moments, self._drop(x, means, self.attention) if self.training else x)[1]
-                    / positions
-                )
+                x = self._drop(x, means, self.attention) if self.training else x
+                pooled = apply(Moments, x)[1] / positions
                 dtype = torch.float32 if dtype == torch.float16 else dtype
             elif 1 < positions <= channels and self.backward == "exact" and _has_one_scale(x):
                 pooled = self._root_from_gram(x)

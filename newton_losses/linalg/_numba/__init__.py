@@ -1,1 +1,1 @@
-"""CPU kernels for small matrices. Each public function stands in for the definition that has its name."""
+"""CPU kernels for small matrices. `with_kernel` ties each to the definition in torch that has its name."""

@@ -1,5 +1,7 @@
 """Matrices and gradients that are simple in a basis of eigenvectors."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from ..._core.launcher import Kernel, as_array, helper, tasks_of
 from ..._core.simd import Array, Arrays
 from ..._core.simd.lanes import zeros
-from .._kernels import LARGEST
+from .._kernels import is_small
 from .._symmetric import tie_bounds
 from .matrices import as_batch, as_symmetric_batch, borrowed, launch, symmetric_part
 from .products import multiply
@@ -43,7 +45,7 @@ def _assemble(worker: int, workers: int, inputs: Arrays, options: tuple[()], out
 
 
 def assemble(values: Tensor, vectors: Tensor) -> Tensor | None:
-    if vectors.shape[-1] > LARGEST or values.shape != vectors.shape[:-1] or values.dtype != vectors.dtype:
+    if not is_small(vectors) or values.shape != vectors.shape[:-1] or values.dtype != vectors.dtype:
         return None
     rows = as_batch(vectors.mT)
     return launch(_assemble, (as_array(values).reshape(rows.shape[:2]), rows), (), vectors.shape, products=1)
@@ -77,7 +79,7 @@ def _weigh_in_basis(worker: int, workers: int, inputs: Arrays, options: tuple[()
 
 
 def weigh_in_basis(vectors: Tensor, weights: Tensor, G: Tensor) -> Tensor | None:
-    if G.shape[-1] > LARGEST:
+    if not is_small(G):
         return None
     inputs = as_batch(vectors.mT), as_batch(weights), as_symmetric_batch(G)
     return launch(_weigh_in_basis, inputs, (), G.shape, products=4)
@@ -119,8 +121,8 @@ def _column_norms(out: Array, A: Array) -> None:
     for j in range(len(A)):
         squares = 0.0
         for i in range(len(A)):
-            squares += float(A[i, j]) ** 2
-        out[j] = np.sqrt(squares)
+            squares += np.float64(A[i, j]) ** 2
+        out[j] = math.sqrt(squares)
 
 
 def eigh_gradient(
@@ -132,8 +134,9 @@ def eigh_gradient(
     backward: str,
     dtype: torch.dtype,
 ) -> Tensor | None:
-    if backward != "exact" or vector_grads is None or (n := values.shape[-1]) > LARGEST:
+    if backward != "exact" or vector_grads is None or not is_small(vectors):
         return None
+    n = values.shape[-1]
     spectra = as_array(values).reshape(-1, n)
     diagonals = np.zeros_like(spectra) if value_grads is None else as_array(value_grads).reshape(-1, n)
     inputs = spectra, as_array(floors).reshape(-1, n), diagonals, as_batch(vectors), as_batch(vector_grads)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core.launcher import Kernel, helper, tasks_of
 from ..._core.simd import Array, Arrays
 from ..._core.simd.lanes import WIDTH, lane, where, zeros
-from .._kernels import LARGEST
+from .._kernels import is_small
 from .matrices import (
     as_batch,
     as_symmetric_batch,
@@ -65,11 +65,11 @@ def _factorise(
 
 
 def factorise(A: Tensor, slack: float, damping: float) -> Tensor | None:
-    if A.shape[-1] > LARGEST:
+    if not is_small(A):
         return None
     batch = as_symmetric_batch(A)
     factors, refused = np.empty(batch.shape), np.zeros(1, np.bool_)
-    _factorise(workers_for(*batch.shape[:2], 3), (batch,), (slack, float(damping)), (factors, refused))
+    _factorise(workers_for(len(batch), A.shape[-1], 3), (batch,), (slack, float(damping)), (factors, refused))
     return None if refused[0] else torch.from_numpy(factors.reshape(A.shape).swapaxes(-1, -2))
 
 
@@ -95,7 +95,7 @@ def _substitute(worker: int, workers: int, inputs: Arrays, options: tuple[()], o
 
 def substitute(factor: Tensor, B: Tensor) -> Tensor | None:
     *batch, n, columns = B.shape
-    if n > LARGEST or columns > _MOST_COLUMNS or factor.shape != (*batch, n, n):
+    if not is_small(factor) or columns > _MOST_COLUMNS or factor.shape != (*batch, n, n):
         return None
     sides = as_batch(B)
     X = np.empty_like(sides)

@@ -2,24 +2,27 @@
 
 from ..._core.launcher import helper
 from ..._core.simd import Array
-from ..._core.simd.lanes import constant, where
+from ..._core.simd.lanes import WIDTH, constant, where
 from .matrices import borrowed, columns_of, in_lanes
 from .products import multiply
 
 
 @helper
-def _invert(a: Array, n: int, column: Array) -> None:
+def _invert(a: Array, n: int, scratch: Array) -> None:
     """By Gauss-Jordan elimination, in place. A matrix so nearly definite needs no pivoting."""
-    rows, zero = in_lanes(a), constant(a, 0)
+    rows, pivot_row, zero = in_lanes(a), in_lanes(scratch), constant(a, 0)
     for k in range(n):
+        pivot = a[k, k]
+        for b in range(len(pivot_row)):
+            pivot_row[b] = where(columns_of(b, zero) != k, rows[k, b], 1) / pivot
+        first, keeps = max(k // WIDTH, 0), columns_of(k // WIDTH, zero) != k
         for i in range(n):
-            column[i] = a[i, k]
-        for b in range(rows.shape[1]):
-            elsewhere = columns_of(b, zero) != k
-            row = where(elsewhere, rows[k, b], 1) / column[k]
-            for i in range(n):
-                rows[i, b] = where(elsewhere, rows[i, b], 0) - row * column[i]
-            rows[k, b] = row
+            factor = a[i, k]
+            rows[i, first] = where(keeps, rows[i, first], 0)
+            for b in range(len(pivot_row)):
+                rows[i, b] -= pivot_row[b] * factor
+        for b in range(len(pivot_row)):
+            rows[k, b] = pivot_row[b]
 
 
 @helper
@@ -42,23 +45,23 @@ def _affine(out: Array, x: Array, n: int, offset: float, factor: float) -> None:
 
 
 @helper
-def _step(t: Array, p: Array, n: int, weights: Array, column: Array) -> None:
+def _step(t: Array, p: Array, n: int, weights: Array, scratch: Array) -> None:
     """A tangent is carried only through steps that need no inverse."""
     a, b, c = weights[0], weights[1], weights[2]
     if c == 0:
         _affine(t, p, n, a, b)
     else:
         _affine(t, p, n, 1 / c, 1.0)
-        _invert(t[0], n, column)
+        _invert(t[0], n, scratch)
         _affine(t, t, n, b / c, (a - b / c) / c)
 
 
 @helper
-def run(iterates: Array, n: int, weights: Array, inverse: bool, column: Array) -> Array:
+def run(iterates: Array, n: int, weights: Array, inverse: bool, scratch: Array) -> Array:
     """Start from the first of four `iterates`, and return the one that holds the result."""
     iterates, weights = borrowed(iterates), borrowed(weights)
     y, z, t, spare = iterates[0], iterates[1], iterates[2], iterates[3]
-    _step(t, y, n, weights[0], column)
+    _step(t, y, n, weights[0], scratch)
     _affine(z, t, n, 0.0, 1.0)
     for step in range(1, len(weights)):
         _times(spare, y, t, n)
@@ -67,7 +70,7 @@ def run(iterates: Array, n: int, weights: Array, inverse: bool, column: Array) -
             _times(spare, t, z, n)
             z, spare = spare, z
         _times(spare, z, y, n)
-        _step(t, spare, n, weights[step], column)
+        _step(t, spare, n, weights[step], scratch)
     if inverse and len(weights) == 1:
         return z
     _times(spare, t if inverse else y, z if inverse else t, n)

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ..._core.launcher import Kernel, count_workers, inline, jit, tasks_of
-from ..._core.simd import Array, Arrays, Vector, Vectors
+from ..._core.simd import Array, Arrays
 from ..._core.simd.lanes import WIDTH, constant, lane, with_lane, zeros
 from .._symmetric import rounding, underflow
 from .._torch_eigh import in_rows
-from .eigensolver import pitch_for, solve, workspace
-from .matrices import as_symmetric_batch, borrowed, in_lanes, is_graded, symmetrise
-from .transpose import transpose
+from .eigensolver import solve, workspace
+from .matrices import as_symmetric_batch, is_graded, symmetrise
 
 _LARGEST_IN_LANES = 256
 _REQUIREMENTS = ("symmetric", "semidefinite", "definite")
@@ -30,38 +29,25 @@ def _is_as_required(values: Array, floors: Array, k: int, options: Options) -> b
     return required == 0 or (least >= -slack * most - underflow if required == 1 else least > floors[k, 0])
 
 
-@inline
-def _divide(a: Vectors, scales: Array, zero: Vector) -> None:
-    """The upper triangles, each by its own scale."""
-    divisors = zero
-    for at in range(WIDTH):
-        divisors = with_lane(divisors, at, scales[at])
-    for i in range(len(a)):
-        for j in range(max(i, 0), len(a)):
-            a[i, j] /= divisors
-
-
 @Kernel
 def _in_lanes(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
-    A, (values, rows, floors, refused) = borrowed(inputs[0]), outputs
-    (count, n, width), zero, pitch = rows.shape, constant(A, 0), pitch_for(A.shape[1])
-    apart, together = zeros((WIDTH, n, pitch), A[0, 0, 0]), zeros((n, pitch * WIDTH), A[0, 0, 0])
-    by_matrix, by_entry = apart.reshape(WIDTH, -1), together.reshape(-1, WIDTH)
-    (vectors, rotations), scales, order = workspace(n, zero), zeros(WIDTH, 0.0), zeros(n, 0)
+    (A,), (values, rows, floors, refused) = inputs, outputs
+    (count, n, width), zero = rows.shape, constant(A, 0)
+    a, vectors, rotations = workspace(n, zero)
+    matrix, scales, order = zeros((n, n), A[0, 0, 0]), zeros(WIDTH, 0.0), zeros(n, 0)
     for group in tasks_of(worker, workers, -(-count // WIDTH)):
         first = group * WIDTH
         for at in range(WIDTH):
-            matrix = apart[at]
             largest = symmetrise(matrix, A[min(first + at, count - 1)], options[0])
             if math.isnan(largest) or is_graded(matrix) or refused[0]:
                 refused[0] = True
                 return
             scales[at] = math.ldexp(0.5, max(math.frexp(largest)[1], -1000))  # a power of two rounds nothing
-        transpose(by_entry, by_matrix, WIDTH, n * pitch)
-        _divide(in_lanes(together), scales, zero)
-        good = solve(in_lanes(together), vectors, rotations, width, zero)
-        if width:
-            transpose(by_matrix, by_entry, n * pitch, WIDTH)
+            factor = 1 / scales[at]
+            for i in range(n):
+                for j in range(max(i, 0), n):
+                    a[i, j] = with_lane(a[i, j], at, matrix[i, j] * factor)
+        good = solve(a, vectors, rotations, width, zero)
         for at in range(min(WIDTH, count - first)):
             for i in range(n):  # an insertion sort
                 j = i
@@ -73,7 +59,7 @@ def _in_lanes(worker: int, workers: int, inputs: Arrays, options: Options, outpu
                 source = order[i]
                 values[first + at, i] = lane(vectors[0, source], at) * scales[at]
                 for j in range(width):
-                    rows[first + at, i, j] = apart[at, source, j]
+                    rows[first + at, i, j] = lane(a[source, j], at)
             good &= _is_as_required(values, floors, first + at, options)
         if not good:
             refused[0] = True
@@ -100,7 +86,7 @@ def decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Ten
     count, n, _ = batch.shape
     options = slack, rounding(A), underflow(A), _REQUIREMENTS.index(require)
     floors = np.empty((count, n), batch.dtype)
-    if count >= 4 and n <= min(20 * count, _LARGEST_IN_LANES):
+    if count >= 4 and n <= min((20 if vectors else 30) * count, _LARGEST_IN_LANES):
         width, refused = n if vectors else 0, np.zeros(1, np.bool_)
         outputs = np.empty_like(floors), np.empty((count, n, width), batch.dtype), floors, refused
         workers = count_workers(-(-count // WIDTH), count * n * n * (n + 50) * 1e-4)

@@ -44,5 +44,5 @@ def run_in_basis(values: Tensor, G: Tensor, weights: list[Weights], inverse: boo
     spectra, directions = as_array(values), as_batch(G)
     outputs = np.empty_like(spectra), np.empty_like(directions)
     inputs = spectra, directions, np.array(weights, spectra.dtype)
-    _run(workers_for(*spectra.shape, len(weights)), inputs, (inverse,), outputs)
+    _run(workers_for(len(spectra), G.shape[-1], len(weights)), inputs, (inverse,), outputs)
     return torch.from_numpy(outputs[0]), torch.from_numpy(outputs[1])

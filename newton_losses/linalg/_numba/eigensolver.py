@@ -147,15 +147,10 @@ def _diagonalise(a: Vectors, diagonal: Vectors, beside: Vectors, rotations: Vect
 
 
 @inline
-def workspace(n: int, zero: Vector) -> tuple[Vectors, Vectors]:
-    """Room for three vectors, of which the first gets the eigenvalues, and for the rotations."""
-    return zeros((3, n), zero), zeros((_PENDING, n, 2), zero)
-
-
-@inline
-def pitch_for(n: int) -> int:
-    """A row's length: whole blocks of columns, padded so that rows fall in different cache sets."""
-    return (n + 3) // 4 * 4 + 6
+def workspace(n: int, zero: Vector) -> tuple[Vectors, Vectors, Vectors]:
+    """Room for the matrices, for three vectors of which the first gets the eigenvalues, and for rotations."""
+    pitch = (n + 3) // 4 * 4 + 6  # whole blocks of columns, padded so that rows fall in different cache sets
+    return zeros((n, pitch), zero), zeros((3, n), zero), zeros((_PENDING, n, 2), zero)
 
 
 @inline

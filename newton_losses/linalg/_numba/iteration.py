@@ -10,7 +10,7 @@ from ..._core.launcher import Kernel, helper, inline, tasks_of
 from ..._core.simd import Array, Arrays
 from ..._core.simd.lanes import WIDTH, constant, where, zeros
 from .._coupled import PUBLISHED_WEIGHTS, converging_weights, has_dense_gradient
-from .._kernels import LARGEST
+from .._kernels import is_small
 from .._symmetric import underflow
 from .cholesky import cholesky
 from .coupled import run
@@ -130,7 +130,7 @@ def iterate(
     steps: int | None,
     tolerance: float,
 ) -> Tensor | None:
-    if A.shape[-1] > LARGEST:
+    if not is_small(A):
         return None
     batch, eps = as_symmetric_batch(A), torch.finfo(A.dtype).eps
     (count, n, _), checks = batch.shape, (slack, underflow(A), eps, require == "definite")

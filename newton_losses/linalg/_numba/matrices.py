@@ -1,4 +1,4 @@
-"""What the kernels do to one small matrix: check it, transpose it, and work on its rows in SIMD lanes."""
+"""What the kernels do to one small matrix: check it, and work on its rows in SIMD lanes."""
 
 from typing import Any
 
@@ -96,7 +96,7 @@ def combine_rows(matrix: Array, weights: Array, block: int, stop: int) -> Vector
 
 @helper
 def scale(out: Array, a: Array, n: int, factor: float) -> None:
-    """Of the first n rows of padded matrices, as is `inner_product`."""
+    """This and `inner_product` take the first n rows of padded matrices."""
     source, target = in_lanes(a), in_lanes(out)
     for i in range(n):
         for b in range(source.shape[1]):

@@ -1,6 +1,7 @@
-"""A training step of whitening or of PCA denoising: `LinearNormalisation._normalise` with its exact gradient.
+"""A training step of whitening or of PCA denoising, as `LinearNormalisation` defines it, and its gradient.
 
-Both decompose a matrix B made from the covariance, and map by M = f(B) diag(scales). Whitening has unit scales.
+Both decompose a matrix B made from the covariance, and map by F diag(scales), where F is a function of B.
+Whitening has unit scales. The remainder is the mean less the shift, which is the rounded mean.
 """
 
 import math
@@ -12,39 +13,28 @@ from torch import Tensor
 
 from ..._core.launcher import as_array, inline, jit
 from ..._core.simd import Array, Arrays
-from ..._core.simd.lanes import zeros
+from ..._core.simd.lanes import WIDTH, zeros
 from .._decompose import decompose
 from .._symmetric import slack
 from .bases import assemble_one, weigh
-from .samples import affine, moments
+from .samples import affine, as_samples, from_samples, moments
 
-_LARGEST_GROUP = 256
+_LARGEST_GROUP = 512
+_MOST_NARROW_ENTRIES = 200_000  # in images whose groups fill no vector; beyond this, BLAS is faster
 
-# eps; the share of the correlations that is kept; and the rank, which is a fraction if below 1, or 0 to whiten.
+# eps; the share of the correlations that is kept; the rank, which is a fraction if below 1, and 0 to whiten.
 Options = tuple[float, float, float]
 PullBack = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
-@inline
-def _add_workers(sums: Array, products: Array) -> tuple[Array, Array]:
-    total, flat = sums[0], products.reshape(len(products), -1)
-    for worker in range(1, len(sums)):
-        for c in range(len(total)):
-            total[c] += sums[worker, c]
-        for k in range(flat.shape[1]):
-            flat[0, k] += flat[worker, k]
-    return total, products[0]
-
-
 @jit
-def _statistics(moments: Arrays, count: int, options: Options, vectors: Array, matrices: Array) -> bool:
-    """Write the remainder of the mean and the scales; the covariance and B. False if they are not finite."""
-    (sums, products), (eps, share, rank) = _add_workers(*moments), options
-    remainder, scales, covariance, B = vectors[0], vectors[1], matrices[0], matrices[1]
-    (groups, d, _), trace = B.shape, B.dtype.type(0)
+def _statistics(sums: Array, products: Array, count: int, options: Options, outputs: Arrays) -> bool:
+    """Returns whether they are finite."""
+    (eps, share, rank), (remainder, scales, covariance, B) = options, outputs
+    (groups, d), trace = sums.shape, B.dtype.type(0)
     for g in range(groups):
         for i in range(d):
-            remainder[g, i] = sums[g * d + i] / count
+            remainder[g, i] = sums[g, i] / count
         for i in range(d):
             for j in range(d):
                 covariance[g, i, j] = products[g, i, j] * (1 / count) - remainder[g, i] * remainder[g, j]
@@ -59,26 +49,24 @@ def _statistics(moments: Arrays, count: int, options: Options, vectors: Array, m
 
 
 @jit
-def _track(
-    running: Arrays, momentum: float, shift: Array, vectors: Array, matrices: Array, count: int
-) -> None:
-    (mean, covariance, batch_size, batches), (groups, d) = running, vectors.shape[1:]
+def _track(running: Arrays, momentum: float, mean: Array, covariance: Array, count: int) -> None:
+    (means, covariances, batch_size, batches), (groups, d) = running, mean.shape
     weight, change = max(1 / (batches[()] + 1), momentum), zeros(d, 0.0)
     for g in range(groups):
         for i in range(d):
-            change[i] = (shift[g * d + i] + vectors[0, g, i]) - mean[g, i, 0]
-            mean[g, i, 0] = (1 - weight) * mean[g, i, 0] + weight * (shift[g * d + i] + vectors[0, g, i])
+            change[i] = mean[g, i] - means[g, i, 0]
+            means[g, i, 0] = (1 - weight) * means[g, i, 0] + weight * mean[g, i]
         for i in range(d):
             for j in range(d):
-                newest = matrices[0, g, i, j] + (1 - weight) * (change[i] * change[j])
-                covariance[g, i, j] = (1 - weight) * covariance[g, i, j] + weight * newest
+                newest = covariance[g, i, j] + (1 - weight) * (change[i] * change[j])
+                covariances[g, i, j] = (1 - weight) * covariances[g, i, j] + weight * newest
     batch_size[()] += (count - batch_size[()]) * weight
     batches[()] += 1
 
 
 @inline
 def _gains(out: Array, values: Array, floors: Array, rank: float) -> None:
-    """f at the eigenvalues."""
+    """F's eigenvalues."""
     d, total, left_out = len(values), 0.0, 0.0
     for i in range(d):
         total += values[i]
@@ -91,21 +79,20 @@ def _gains(out: Array, values: Array, floors: Array, rank: float) -> None:
 
 
 @jit
-def _forward(found: Arrays, weight: Array, bias: Array, rank: float, maps: Array, offset: Array) -> None:
-    """Write f(B) over B, and what `affine` needs."""
-    vectors, matrices, values, rows, floors = found
-    (groups, d), remainder, scales, F = values.shape, vectors[0], vectors[1], matrices[1]
+def _forward(found: Arrays, bias: Array, rank: float, maps: Array, offset: Array) -> None:
+    """Write F, and the transposed map and the offset that give the output."""
+    weight, remainder, scales, _, F, values, rows, floors = found
+    groups, d = values.shape
     gains, scratch = zeros(d, F[0, 0, 0]), zeros((d, d), F[0, 0, 0])
     for g in range(groups):
         _gains(gains, values[g], floors[g], rank)
         assemble_one(F[g], gains, rows[g], scratch)
-        first = max(g * d, 0)
         for i in range(d):
-            offset[first + i] = bias[first + i]
+            offset[g, i] = bias[g, i]
         for j in range(d):
             for i in range(d):
-                maps[0, g, j, i] = entry = weight[first + i] * (F[g, j, i] * scales[g, j])
-                offset[first + i] -= entry * remainder[g, j]
+                maps[0, g, j, i] = entry = weight[g, i] * (F[g, j, i] * scales[g, j])
+                offset[g, i] -= entry * remainder[g, j]
 
 
 @inline
@@ -121,59 +108,39 @@ def _divided_differences(out: Array, gains: Array, values: Array, floors: Array,
 
 @jit
 def _backward(
-    found: Arrays, weight: Array, moments: Arrays, count: int, options: Options, maps: Array, out: Array
+    found: Arrays, sums: Array, products: Array, count: int, options: Options, outputs: Arrays
 ) -> None:
-    """Write what `affine` needs for the input's gradient. `out` gets its offset, and the other two gradients."""
-    (vectors, matrices, values, rows, floors), (sums, products), (_, share, rank) = (
-        found,
-        _add_workers(*moments),
-        options,
-    )
-    (groups, d), number = values.shape, values[0, 0]
-    gains, by_scales, work = zeros(d, number), zeros(d, 0.0), zeros((4, d, d), number)
+    """From the cotangent's moments, write the weight's gradient, and the maps and offset that give x's."""
+    weight, remainder, scales, covariance, F, values, rows, floors = found
+    (_, share, rank), (maps, offset, by_weight), (groups, d) = options, outputs, values.shape
+    gains, by_scales, work = zeros(d, F[0, 0, 0]), zeros(d, 0.0), zeros((4, d, d), F[0, 0, 0])
     by_B, differences = work[0], work[1]
     for g in range(groups):
-        remainder, scales, covariance, F = vectors[0, g], vectors[1, g], matrices[0, g], matrices[1, g]
-        first = max(g * d, 0)
+        s, of_samples, of_cotangent = scales[g], maps[0, g], maps[1, g]
         for j in range(d):
-            by_scales[j] = out[0, first + j] = 0
-        for i in range(d):
-            total, factor, by_weight = sums[first + i], weight[first + i], 0.0
+            by_scales[j] = offset[g, j] = 0
+        for i in range(d):  # back through the map, to F
+            total = 0.0
             for j in range(d):
-                by_map = products[g, i, j] - total * remainder[j]
-                by_weight += by_map * F[i, j] * scales[j]
-                by_scales[j] += factor * by_map * F[i, j]
-                by_B[i, j] = factor * by_map * scales[j]
-                maps[1, g, i, j] = factor * (F[i, j] * scales[j])
-                out[0, first + j] -= maps[1, g, i, j] * (total / count)
-            out[1, first + i], out[2, first + i] = by_weight, total
+                by_map = products[g, i, j] - sums[g, i] * remainder[g, j]
+                total += by_map * F[g, i, j] * s[j]
+                by_scales[j] += weight[g, i] * by_map * F[g, i, j]
+                by_B[i, j] = weight[g, i] * by_map * s[j]
+                of_cotangent[i, j] = weight[g, i] * (F[g, i, j] * s[j])
+                offset[g, j] -= of_cotangent[i, j] * (sums[g, i] / count)
+            by_weight[g, i] = total
         _gains(gains, values[g], floors[g], rank)
         _divided_differences(differences, gains, values[g], floors[g], rank)
         weigh(by_B, rows[g], differences, by_B, work[2], work[3])
-        for i in range(d):
+        for i in range(d):  # back to the covariance, whose diagonal is not shrunk and sets the scales
             for j in range(d):
-                by_scales[j] += 2 * by_B[i, j] * covariance[i, j] * scales[i]
-                maps[0, g, i, j] = by_B[i, j] * scales[i] * scales[j] * (2 * share / count)
+                by_scales[j] += 2 * by_B[i, j] * covariance[g, i, j] * s[i]
+                of_samples[i, j] = by_B[i, j] * s[i] * s[j] * (2 * share / count)
         for i in range(d):
-            by_variance = (
-                (by_B[i, i] - by_scales[i] * scales[i] / 2 if rank else by_B[i, i]) * scales[i] * scales[i]
-            )
-            maps[0, g, i, i] = by_variance * (2 / count)
+            through_scale = by_scales[i] * s[i] / 2 if rank else 0.0
+            of_samples[i, i] = (by_B[i, i] - through_scale) * s[i] * s[i] * (2 / count)
             for j in range(d):
-                out[0, first + j] -= maps[0, g, i, j] * remainder[i]
-
-
-def _as_samples(x: Tensor, channels_last: bool) -> Array:
-    array = x.numpy(force=True)
-    if channels_last:
-        return np.ascontiguousarray(np.moveaxis(array, 1, -1)).reshape(-1, array.shape[1], 1)
-    return np.ascontiguousarray(array).reshape(*array.shape[:2], -1)
-
-
-def _from_samples(samples: Array, shape: torch.Size, channels_last: bool) -> Tensor:
-    if channels_last:
-        return torch.from_numpy(np.moveaxis(samples.reshape(shape[0], *shape[2:], shape[1]), -1, 1))
-    return torch.from_numpy(samples.reshape(shape))
+                offset[g, j] -= of_samples[i, j] * remainder[g, i]
 
 
 def normalise(
@@ -188,27 +155,36 @@ def normalise(
     (groups, d, _), channels_last = running[0].shape, not x.is_contiguous()
     if d > _LARGEST_GROUP or (channels_last and not x.movedim(1, -1).is_contiguous()):
         return None
-    samples, factors = _as_samples(x, channels_last), as_array(weight)
-    count, dtype = samples.size // (groups * d), samples.dtype
-    shift = torch.from_numpy(samples).mean((0, 2)).numpy()
-    vectors, matrices = np.empty((2, groups, d), dtype), np.empty((2, groups, d, d), dtype)
-    if not _statistics(moments(samples, samples, shift, d), count, options, vectors, matrices):
+    if d < WIDTH and x.ndim > 2 and not channels_last and x.numel() > _MOST_NARROW_ENTRIES:
         return None
-    B = torch.from_numpy(matrices[1])
-    parts = decompose(B, slack(B, B.dtype), "symmetric" if options[2] else "semidefinite", True)
+    samples, count = as_samples(x, channels_last), x.numel() // (groups * d)
+    shift, dtype = torch.from_numpy(samples).mean((0, 2)).numpy(), samples.dtype
+    remainder, scales, offset = np.empty((3, groups, d), dtype)
+    covariance, B, F = np.empty((3, groups, d, d), dtype)
+    if not _statistics(
+        *moments(samples, samples, shift, d), count, options, (remainder, scales, covariance, B)
+    ):
+        return None
+    require = "symmetric" if options[2] else "semidefinite"
+    spectrum = [part.numpy() for part in decompose(torch.from_numpy(B), slack(x, x.dtype), require, True)]
     if momentum != 0:
-        _track(
-            tuple([part.numpy() for part in running]), float(momentum or 0), shift, vectors, matrices, count
-        )
-    found = vectors, matrices, *[part.numpy() for part in parts]
-    maps, offset = np.empty((1, groups, d, d), dtype), np.empty_like(shift)
-    _forward(found, factors, as_array(bias), options[2], maps, offset)
+        state, mean = tuple(part.numpy() for part in running), shift.reshape(groups, d) + remainder
+        _track(state, float(momentum or 0), mean, covariance, count)
+    found = as_array(weight).reshape(groups, d), remainder, scales, covariance, F, *spectrum
+    maps = np.empty((1, groups, d, d), dtype)
+    _forward(found, as_array(bias).reshape(groups, d), options[2], maps, offset)
 
     def pull_back(x: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        samples, G = _as_samples(x, channels_last), _as_samples(cotangent, channels_last)
-        maps, out = np.empty((2, groups, d, d), dtype), np.empty((3, groups * d), dtype)
-        _backward(found, factors, moments(G, samples, shift, d), count, options, maps, out)
-        by_x = _from_samples(affine(G, samples, shift, maps, out[0]), x.shape, channels_last)
-        return by_x, torch.from_numpy(out[1].copy()), torch.from_numpy(out[2].copy())
+        samples, G = as_samples(x, channels_last), as_samples(cotangent, channels_last)
+        sums, products = moments(G, samples, shift, d)
+        maps, offset, by_weight = (
+            np.empty((2, groups, d, d), dtype),
+            np.empty_like(scales),
+            np.empty_like(scales),
+        )
+        _backward(found, sums, products, count, options, (maps, offset, by_weight))
+        by_x = from_samples(affine(G, samples, shift, maps, offset.ravel()), x.shape, channels_last)
+        return by_x, torch.from_numpy(by_weight.ravel()), torch.from_numpy(sums.ravel().astype(dtype))
 
-    return _from_samples(affine(samples, samples, shift, maps, offset), x.shape, channels_last), pull_back
+    y = affine(samples, samples, shift, maps, offset.ravel())
+    return from_samples(y, x.shape, channels_last), pull_back

@@ -81,7 +81,7 @@ _narrow_tile, _wide_tile = _tile(_NARROW), _tile(_WIDE)
 
 @helper
 def multiply_corners(out: Array, a: Array, b: Array, m: int, depth: int, n: int, add: bool) -> None:
-    """Set or `add` to `out` the product of m×depth and depth×n. The rows of `out` and `b` must be contiguous."""
+    """Set or `add` to `out` the product of m×depth and depth×n. Only `a` may have gaps within a row."""
     j = 0
     while j < n:
         is_wide = (n - j) * out.itemsize > _NARROW

@@ -4,6 +4,8 @@ Samples come as (N, C, positions). A block holds one sample in each row, whateve
 """
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..._core.launcher import Kernel, count_workers, helper, inline, tasks_of
 from ..._core.simd import Array, Arrays
@@ -107,6 +109,19 @@ def _affine(worker: int, workers: int, inputs: Arrays, options: tuple[int], outp
         _move(result, out, task, True)
 
 
+def as_samples(x: Tensor, channels_last: bool) -> Array:
+    array = x.numpy(force=True)
+    if channels_last:
+        return np.ascontiguousarray(np.moveaxis(array, 1, -1)).reshape(-1, array.shape[1], 1)
+    return np.ascontiguousarray(array).reshape(*array.shape[:2], -1)
+
+
+def from_samples(samples: Array, shape: torch.Size, channels_last: bool) -> Tensor:
+    if channels_last:
+        return torch.from_numpy(np.moveaxis(samples.reshape(shape[0], *shape[2:], shape[1]), -1, 1))
+    return torch.from_numpy(samples.reshape(shape))
+
+
 def _plan(x: Array, d: int) -> tuple[int, int]:
     """The numbers of tasks and of workers."""
     tasks = -(-len(x) * x.shape[2] // _BLOCK)
@@ -114,11 +129,14 @@ def _plan(x: Array, d: int) -> tuple[int, int]:
 
 
 def moments(G: Array, x: Array, shift: Array, d: int) -> tuple[Array, Array]:
-    """Each worker's Σ g, and its Σ g (x − shift)ᵀ in groups of d channels. If `G` is `x`, it is shifted too."""
+    """Σ g, and Σ g (x − shift)ᵀ in groups of d channels, in float64. If `G` is `x`, it is shifted too."""
     (tasks, workers), channels = _plan(x, d), x.shape[1]
-    outputs = np.zeros((workers, channels)), np.zeros((workers, channels // d, d, d))
-    _moments(workers, (G, x, shift), (tasks, G is x), outputs)
-    return outputs
+    sums, products = np.zeros((workers, channels)), np.zeros((workers, channels // d, d, d))
+    _moments(workers, (G, x, shift), (tasks, G is x), (sums, products))
+    for worker in range(1, workers):
+        sums[0] += sums[worker]
+        products[0] += products[worker]
+    return sums[0].reshape(-1, d), products[0]
 
 
 def affine(G: Array, x: Array, shift: Array, matrices: Array, offset: Array) -> Array:

@@ -1,5 +1,7 @@
 """Off the CPU, no call of torch's eigensolver gets more matrices than cuSOLVER takes."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -14,13 +16,13 @@ from newton_losses.linalg._torch_eigh import torch_eigh, torch_eigvalsh
 def batches(monkeypatch):
     """The size of each batch that torch's solvers are given."""
     sizes = []
+
+    def record(solve, A):
+        sizes.append(A.shape[:-2].numel())
+        return solve(A)
+
     for name in ("eigh", "eigvalsh"):
-
-        def record(A, solve=getattr(torch.linalg, name)):
-            sizes.append(A.shape[:-2].numel())
-            return solve(A)
-
-        monkeypatch.setattr(torch.linalg, name, record)
+        monkeypatch.setattr(torch.linalg, name, partial(record, getattr(torch.linalg, name)))
     return sizes
 
 
