@@ -96,6 +96,23 @@ def _root_cases(A: Tensor) -> Iterator[Case]:
     )
 
 
+def _other_cases(batch: int, n: int) -> Iterator[Case]:
+    A = _spd(batch, n).mT  # not contiguous
+    yield _case("inv_sqrtm", A, inv_sqrtm, _NEWTON_SCHULZ, lambda A: unrolled(A, "newton_schulz", 5, True))
+    for method, steps in [("halley", 8), ("newton_schulz", 5)]:
+        ours, peer = (partial(root, method=method, steps=steps) for root in (sqrtm, unrolled))
+        yield _case(f"sqrtm {method} ({steps} steps)", A, ours, "the same, unrolled", peer)
+    yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1])
+    ours, peer = (partial(solve, b=torch.randn(batch, n)) for solve in (solve_spd, _solve_in_float64))
+    yield _case("solve_spd", A, ours, "torch's solve in float64", peer)
+    yield Case(
+        f"spectral_flatness {batch}×{n}×{n}",
+        partial(spectral_flatness, A),
+        "means of torch's eigvalsh",
+        partial(_flatness, A),
+    )
+
+
 def _layer_cases(shape: tuple[int, ...], group_size: int) -> Iterator[Case]:
     x, channels = torch.randn(shape), shape[1]
     affine = [nn.Parameter(torch.ones(channels, 1)) for _ in range(2)]
@@ -140,32 +157,24 @@ def _wide_cases() -> Iterator[Case]:
     sizes = [(1, 3), (100, 3), (4096, 3), (1, 24), (100, 24), (4096, 10), (1, 100), (20, 100), (1, 500)]
     for (batch, n), dtype in itertools.product(sizes, (torch.float32, torch.float64)):
         yield from _root_cases(_spd(batch, n, dtype))
-    for batch, n in [(1, 24), (4096, 10), (20, 100)]:
-        A = _spd(batch, n).mT  # not contiguous
-        yield _case(
-            "inv_sqrtm", A, inv_sqrtm, _NEWTON_SCHULZ, lambda A: unrolled(A, "newton_schulz", 5, True)
-        )
-        for method, steps in [("halley", 8), ("newton_schulz", 5)]:
-            ours, peer = (partial(root, method=method, steps=steps) for root in (sqrtm, unrolled))
-            yield _case(f"sqrtm {method} ({steps} steps)", A, ours, "the same, unrolled", peer)
-        yield _case("eigh", A, lambda A: eigh(A)[1], "torch", lambda A: torch.linalg.eigh(A)[1])
-        ours, peer = (partial(solve, b=torch.randn(batch, n)) for solve in (solve_spd, _solve_in_float64))
-        yield _case("solve_spd", A, ours, "torch's solve in float64", peer)
-        yield Case(
-            f"spectral_flatness {batch}×{n}×{n}",
-            partial(spectral_flatness, A),
-            "means of torch's eigvalsh",
-            partial(_flatness, A),
-        )
+    for batch, n in [(1, 24), (4096, 10), (20, 100), (6, 150)]:
+        yield from _other_cases(batch, n)
     for shape, group_size in [
         ((100, 48), 12),
         ((4096, 200), 50),
         ((1, 24, 40, 40), 6),
         ((100, 96, 12, 12), 96),
+        ((600, 330), 55),
     ]:
         yield from _layer_cases(shape, group_size)
     for shape in [(1, 96, 6, 6), (100, 24, 10, 10), (16, 200, 7, 7), (16, 100, 14, 14)]:
         yield _pooling_case(*shape)
+    # Sizes that no threshold or kernel was tuned on.
+    for batch, n in [(3, 57), (300, 17), (50, 37)]:
+        yield from _other_cases(batch, n)
+    for shape, group_size in [((37, 30, 5, 7), 10), ((200, 72, 3, 3), 24)]:
+        yield from _layer_cases(shape, group_size)
+    yield _pooling_case(5, 44, 9, 9)
 
 
 def cases(wide: bool) -> Iterator[Case]:
