@@ -15,12 +15,11 @@ def _invert(a: Array, n: int, scratch: Array) -> None:
         pivot = a[k, k]
         for b in range(len(pivot_row)):
             pivot_row[b] = where(columns_of(b, zero) != k, rows[k, b], 1) / pivot
-        first, keeps = max(k // WIDTH, 0), columns_of(k // WIDTH, zero) != k
         for i in range(n):
-            factor = a[i, k]
-            rows[i, first] = where(keeps, rows[i, first], 0)
+            factor, columns = a[i, k], columns_of(0, zero)
             for b in range(len(pivot_row)):
-                rows[i, b] -= pivot_row[b] * factor
+                rows[i, b] = where(columns != k, rows[i, b], 0) - pivot_row[b] * factor
+                columns += WIDTH
         for b in range(len(pivot_row)):
             rows[k, b] = pivot_row[b]
 
