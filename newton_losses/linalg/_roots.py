@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._core.arguments import check_choice, check_count, check_nonnegative
+from .._core.eager import apply
 from .._core.precision import without_autocast
 from ._coupled import PUBLISHED_WEIGHTS
 from ._decompose import assemble
@@ -45,9 +46,9 @@ def _root(
         if method != "eigh":
             root = iterative_root(A, slack(A, dtype), require, inverse, method, steps, tolerance or 0.0)
         elif backward == "exact":
-            root = SpectralRoot.apply(A, slack(A, dtype), require, inverse)[0]
+            root = apply(SpectralRoot, A, slack(A, dtype), require, inverse)[0]
         else:
-            values, vectors, floors = Eigh.apply(A, slack(A, dtype), require, (backward, dtype))
+            values, vectors, floors = apply(Eigh, A, slack(A, dtype), require, (backward, dtype))
             root = assemble(scalar_roots(values, floors.detach(), inverse), vectors)
     return root.to(dtype)
 
@@ -70,8 +71,8 @@ def sqrtm(
     Args:
         A: Symmetric positive semidefinite matrices, (..., n, n). Half precision computes in float32.
         method: `"eigh"`, `"halley"` (Gu et al., 2025; weights by Nakatsukasa et al., 2010) or
-            `"newton_schulz"`. Up to 8 Newton-Schulz steps are left to autograd. Otherwise memory does not
-            grow with the steps, and the backward pass may decompose `A`.
+            `"newton_schulz"`. Up to 8 Newton-Schulz steps may be left to autograd. Otherwise memory does
+            not grow with the steps, and the backward pass may decompose `A`.
         steps: Run this many unweighted steps from A / tr A, as published, converged or not. The gradient is
             that of the truncated iteration. By default, weighted steps run until `tolerance` is met.
         tolerance: The relative error allowed in each eigenvalue's root; by default, the dtype's precision.
