@@ -4,71 +4,28 @@ Every case is a forward and a backward pass. Peers get their networks and target
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 
 import torch
-from diffsort import DiffSortNet
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy, cross_entropy, one_hot
 
 import newton_algorithms as ours
 
 from ... import NewtonLoss
-from .timing import Case, Operation
-
-Function = Callable[[Tensor], Tensor]
+from . import sorting_defaults
+from .sorting_input import Function, Input
+from .sorting_peers import diffsort_network, peer_matrix
+from .timing import Case
 
 _TOP = 2
 
 
-@dataclass(frozen=True)
-class _Input:
-    n: int
-    batch: int = 100
-    dtype: torch.dtype = torch.float32
-    # "masked", "strided", or "in a model": the scores come from a layer that uses the threads.
-    layout: str = ""
-
-    def __str__(self) -> str:
-        extras = [self.layout, "float64" if self.dtype == torch.float64 else ""]
-        return ", ".join([f"{self.batch} × {self.n}", *filter(None, extras)])
-
-    def draw(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        scores, labels = torch.randn(2, self.batch, self.n, dtype=self.dtype)
-        scores = scores.mT.contiguous().mT if self.layout == "strided" else scores.clone()
-        return scores, labels.argsort(), torch.rand(scores.shape) < 0.8 if self.layout == "masked" else None
-
-    def step(self, function: Function, scores: Tensor) -> Operation:
-        leaf = scores.detach().requires_grad_()
-        cotangent = torch.randn_like(function(leaf))
-        if self.layout != "in a model":
-            return lambda: torch.autograd.grad(function(leaf), leaf, cotangent)
-        features, layer = torch.randn(*scores.shape, 64), (torch.randn(64) / 8).requires_grad_()
-        return lambda: torch.autograd.grad(function(features @ layer), layer, cotangent)
-
-    def case(self, name: str, mine: Function, peer_name: str, peer: Function) -> Case:
-        scores = self.draw()[0]
-        return Case(f"{name}, {self}", self.step(mine, scores), peer_name, self.step(peer, scores))
-
-
-def _peer_matrix(method: str, n: int, distribution: str = "cauchy") -> tuple[str, Function]:
-    if method in ("odd_even", "bitonic"):
-        network = DiffSortNet(method, n, distribution=distribution)
-        return "diffsort", lambda x: network(x)[1].mT
-    if method == "soft_sort":
-        return "torch formula", lambda x: ((x.sort()[0][:, :, None] - x[:, None]).abs() * -10).softmax(2)
-    slopes = torch.arange(1 - n, n, 2)[:, None]
-    return "torch formula", lambda x: (
-        (slopes * x[:, None] - (x[:, None] - x[:, :, None]).abs().sum(1, keepdim=True)) * 10
-    ).softmax(2)
-
-
-def _ranking(method: str, shape: _Input, curvature: str | None = None, distribution: str = "cauchy") -> Case:
+def _ranking(method: str, shape: Input, curvature: str | None = None, distribution: str = "cauchy") -> Case:
     """Our loss, or the whole Newton step on it, against the peer's plain step."""
     _, labels, mask = shape.draw()
-    peer_name, matrix = _peer_matrix(method, shape.n, distribution)
+    peer_name, matrix = peer_matrix(method, shape.n, distribution)
     truth = one_hot(labels.argsort(), shape.n).to(shape.dtype)
     truth = truth.mT.contiguous().mT if peer_name == "diffsort" else truth
     bounded = matrix if distribution == "cauchy" else lambda x: matrix(x).clamp(max=1)
@@ -85,9 +42,9 @@ def _ranking(method: str, shape: _Input, curvature: str | None = None, distribut
     )
 
 
-def _operators(method: str, shape: _Input) -> Iterator[Case]:
+def _operators(method: str, shape: Input) -> Iterator[Case]:
     mask, ranks = shape.draw()[2], torch.arange(1, shape.n + 1, dtype=shape.dtype)
-    peer_name, matrix = _peer_matrix(method, shape.n)
+    peer_name, matrix = peer_matrix(method, shape.n)
 
     def spread(weights: Tensor, x: Tensor) -> Tensor:
         p = matrix(x)
@@ -100,13 +57,13 @@ def _operators(method: str, shape: _Input) -> Iterator[Case]:
         "soft_topk": (partial(ours.soft_topk, k=_TOP), partial(spread, (ranks > shape.n - _TOP).to(ranks))),
     }
     if peer_name == "diffsort":  # its own sorted values spare it the matrix's backward pass
-        network = DiffSortNet(method, shape.n)
+        network = diffsort_network(method, shape.n)
         pairs["soft_sort"] = (ours.soft_sort, lambda x: network(x)[0])
     for name, (mine, peer) in pairs.items():
         yield shape.case(f"{name} {method}", partial(mine, method=method, mask=mask), peer_name, peer)
 
 
-def _projection(operator: str, shape: _Input) -> Iterator[Case]:
+def _projection(operator: str, shape: Input) -> Iterator[Case]:
     if find_spec("torchsort") is not None:
         import torchsort
 
@@ -116,7 +73,7 @@ def _projection(operator: str, shape: _Input) -> Iterator[Case]:
         yield shape.case(f"{operator} projection", mine, "torchsort", peer)
 
 
-def _default_rank(shape: _Input) -> Iterator[Case]:
+def _default_rank(shape: Input) -> Iterator[Case]:
     if find_spec("torchsort") is not None:
         from torchsort import soft_rank
 
@@ -124,18 +81,18 @@ def _default_rank(shape: _Input) -> Iterator[Case]:
         yield shape.case("soft_rank laplace", ours.soft_rank, "torchsort", peer)
 
 
-def _default_top_k(shape: _Input, k: int) -> Case:
+def _default_top_k(shape: Input, k: int) -> Case:
     classes = torch.randint(shape.n, (shape.batch,))
     mine, peer = partial(ours.TopKLoss(k), labels=classes), partial(cross_entropy, target=classes)
     return shape.case(f"TopKLoss laplace, k = {k}", mine, "cross-entropy", peer)
 
 
-def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
+def _metric_losses(shape: Input, curvature: str | None) -> Iterator[Case]:
     """Each beside the same loss of the same labels on a peer's operator, under the same curvature."""
     n, labels = shape.n, shape.draw()[1]
     grades, classes = labels % 4, labels[:, 0]
     discounts = 1 / torch.log2(torch.arange(n + 1.0, 1, -1))
-    network, softmax = _peer_matrix("bitonic", n), _peer_matrix("neural_sort", n)
+    network, softmax = peer_matrix("bitonic", n), peer_matrix("neural_sort", n)
 
     def ndcg(x: Tensor) -> Tensor:
         gains = 2.0**grades - 1
@@ -174,40 +131,41 @@ def _metric_losses(shape: _Input, curvature: str | None) -> Iterator[Case]:
 
 def _named() -> Iterator[Case]:
     for n in (5, 10, 32):
-        yield _ranking("odd_even", _Input(n))
+        yield _ranking("odd_even", Input(n))
     for method in ("bitonic", "neural_sort", "soft_sort"):
-        yield _ranking(method, _Input(16))
+        yield _ranking(method, Input(16))
     for n in (100, 1000, 10_000):
-        yield from _projection("soft_rank", _Input(n))
-        yield from _projection("soft_sort", _Input(n))
-        yield from _default_rank(_Input(n))
-    for shape in (_Input(256, 256), _Input(30_000, 16)):
+        yield from _projection("soft_rank", Input(n))
+        yield from _projection("soft_sort", Input(n))
+        yield from _default_rank(Input(n))
+    for shape in (Input(256, 256), Input(30_000, 16)):
         yield _default_top_k(shape, 5)
 
 
 def _sweep() -> Iterator[Case]:
-    odd = [_Input(12, layout=layout) for layout in ("masked", "strided", "in a model")]
-    small = [_Input(3, 1), _Input(7, 4096), _Input(20, dtype=torch.float64), *odd]
+    odd = [Input(12, layout=layout) for layout in ("masked", "strided", "in a model")]
+    small = [Input(3, 1), Input(7, 4096), Input(20, dtype=torch.float64), *odd]
     for method, long in (("odd_even", 96), ("bitonic", 256), ("neural_sort", 1024), ("soft_sort", 1024)):
-        for shape in [*small[: None if method in ("odd_even", "neural_sort") else 2], _Input(long, 1)]:
+        for shape in [*small[: None if method in ("odd_even", "neural_sort") else 2], Input(long, 1)]:
             yield _ranking(method, shape)
     for distribution in ("logistic", "gaussian", "reciprocal", "optimal", "logistic_phi"):
-        yield _ranking("odd_even", _Input(14), distribution=distribution)
-    for shape in (_Input(3, 1), _Input(7, 4096), odd[0]):
+        yield _ranking("odd_even", Input(14), distribution=distribution)
+    for shape in (Input(3, 1), Input(7, 4096), odd[0]):
         for curvature in ("fisher", "sample_fisher", "hessian"):
             yield _ranking("odd_even", shape, curvature)
     for method, long in (("odd_even", 96), ("neural_sort", 1024)):
-        for shape in (_Input(3, 1), _Input(7, 4096), _Input(40), odd[0], _Input(long, 1)):
+        for shape in (Input(3, 1), Input(7, 4096), Input(40), odd[0], Input(long, 1)):
             yield from _operators(method, shape)
-    for shape in (_Input(3, 1), _Input(7, 4096), _Input(1024, 1), _Input(300, dtype=torch.float64), odd[1]):
+    for shape in (Input(3, 1), Input(7, 4096), Input(1024, 1), Input(300, dtype=torch.float64), odd[1]):
         yield from _projection("soft_rank", shape)
         yield from _default_rank(shape)
-    for shape, k in ((_Input(100, 32), 1), (_Input(1000, 512), 10), (_Input(5000, 64, torch.float64), 100)):
+    for shape, k in ((Input(100, 32), 1), (Input(1000, 512), 10), (Input(5000, 64, torch.float64), 100)):
         yield _default_top_k(shape, k)
-    for shape in (_Input(4, 1), _Input(8, 4096), _Input(64)):
+    for shape in (Input(4, 1), Input(8, 4096), Input(64)):
         yield from _metric_losses(shape, None)
     for curvature in ("fisher", "sample_fisher", "hessian"):
-        yield from _metric_losses(_Input(16), curvature)
+        yield from _metric_losses(Input(16), curvature)
+    yield from sorting_defaults.cases()
 
 
 def cases(wide: bool) -> Iterator[Case]:
