@@ -22,8 +22,10 @@ _SIMD = Path(__file__).with_name("simd")  # any kernel may inline these
 _launch_lock = threading.Lock()
 
 # For functions that only compiled code calls. They are cached as part of their callers.
-helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inline = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+_internal = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper, inline = _internal(), _internal(forceinline=True)
+# A helper that neither makes nor returns an array. It counts no references, which short lists would notice.
+borrowing = _internal(_nrt=False)
 
 
 @functools.cache

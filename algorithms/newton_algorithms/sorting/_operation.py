@@ -51,7 +51,8 @@ class Operation:
 
     def linearise(self, lists: Packed, *weights: Tensor) -> Linearised | None:
         """The result and its derivative from a back end, if one has a kernel for them."""
-        if (kernel := kernels("sorting", lists.x.device.type).get((type(self.method), self.name))) is None:
+        table, key = kernels("sorting", lists.x.device.type), (type(self.method), self.name)
+        if (kernel := table.get((*key, type(self.weigh))) or table.get(key)) is None:
             return None
         check_memory(self.method, self.name, lists.x, fused=True)
         found = kernel(self.method, self.name, lists.x, lists.count, *weights)

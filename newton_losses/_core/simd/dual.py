@@ -10,7 +10,7 @@ from numba.np.arrayobj import populate_array
 from ..launcher import inline
 from . import Vector
 from .elementary import unguarded_exp
-from .lanes import Lanes, lanewise, where
+from .lanes import WIDTH, Lanes, lanewise, where
 from .pairs import Pair, either, split
 
 
@@ -46,13 +46,15 @@ decay = either(Dual, _dual_decay, lambda x: _plain_decay(x))  # exp(−x), for x
 
 @intrinsic
 def as_lanes(typing: Any, array: Any) -> Any:
-    """View a contiguous argument as n lanes: plain if its shape is (n, WIDTH), and dual if (n, 2, WIDTH)."""
+    """View a contiguous argument as n lanes: plain if it is flat or (n, WIDTH), and dual if (n, 2, WIDTH)."""
     kind = types.Array((Dual if array.ndim == 3 else Lanes)(array.dtype), 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source = context.make_array(array)(context, builder, values[0])
         view = context.make_array(kind)(context, builder)
         length, stride = builder.extract_value(source.shape, 0), builder.extract_value(source.strides, 0)
+        if array.ndim == 1:
+            length, stride = builder.udiv(length, length.type(WIDTH)), builder.mul(stride, stride.type(WIDTH))
         data = builder.bitcast(source.data, view.data.type)
         return populate_array(view, data, [length], [stride], stride, meminfo=None)._getvalue()
 

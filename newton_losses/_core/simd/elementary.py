@@ -114,3 +114,12 @@ def total(x: Vector) -> float:
     for index in range(WIDTH):
         result += lane(x, index)
     return result
+
+
+@inline
+def least(x: Vector) -> float:
+    """The minimum over the lanes."""
+    result = lane(x, 0)
+    for index in range(1, WIDTH):
+        result = min(result, lane(x, index))
+    return result

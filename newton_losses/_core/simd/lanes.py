@@ -158,6 +158,16 @@ def is_zero(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c of three numbers, in one instruction where there is one, as lanes have it anyway."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fadd(builder.fmul(*values[:2], flags=("contract",)), values[2], flags=("contract",))
+
+    return a(a, a, a), emit
+
+
+@intrinsic
 def lane(typing: Any, x: Any, index: Any) -> Any:
     return x.dtype(x, types.intp), lambda context, builder, _, values: builder.extract_element(*values)
 

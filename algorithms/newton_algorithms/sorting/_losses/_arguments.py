@@ -8,6 +8,7 @@ from torch import Tensor
 from newton_losses._core.arguments import check_real, check_shape
 from newton_losses._core.torch_private import is_concrete
 
+from ..._backends import kernels
 from .._padding import Lists, check_mask, masked
 
 
@@ -47,6 +48,11 @@ def _flags(classes: Tensor, scores: Tensor, ignore_index: int) -> tuple[Tensor, 
             f"labels of shape {tuple(classes.shape)} are class indices, which must be integers; got "
             f"{classes.dtype}. Labels for each item have the scores' shape, {tuple(scores.shape)}"
         )
+    if (
+        is_readable(classes)
+        and (flags := kernels("sorting", "cpu")["flags"](classes, scores.shape, ignore_index)) is not None
+    ):
+        return flags, None
     n, indices = scores.shape[-1], classes.unsqueeze(-1).long()
     kept, places = indices != ignore_index, indices.clamp(0, n - 1)
     unknown, flags = (

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, promote, reduce
 from newton_losses._core.autograd import fused
-from newton_losses._core.torch_private import is_concrete
+from newton_losses._core.torch_private import backward_keeps_graph, is_concrete
 
 from .._methods import METHODS, Laplace, Temperature, choose_method, resolve_names
 from .._operation import Operation
+from .._padding import Lists
 from .._rank_weights import RankWeights
+from .._request import Request
 from .._spread import standardising_factor
 from ._arguments import is_readable, read_lists, read_weights
 
@@ -22,33 +24,44 @@ IGNORE_INDEX = -100  # as in torch's cross-entropy
 
 # Each list's loss and gradient, and the function from a weight for each list to Σ wᵢHᵢ.
 Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
+Evaluate = Callable[[Any, Lists, Request], Any]
 
 
-def fused_by(evaluate: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Any]:
+def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], Any]:
     """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
 
-    `evaluate` takes the loss, its `Lists`, the highest order of derivative wanted, and a factor for the
-    results. It returns `Derivatives`, or None to leave the call to the formula, which also serves
-    every call with weights.
+    `evaluate` takes the loss, its `Lists` and a `Request`. It returns `Derivatives`, or None to leave the
+    call to the formula.
     """
 
     def decorate(formula: Callable[..., Tensor]) -> Any:
         def losses(
-            loss: Any, x: Tensor, labels: Tensor, mask: Any, weights: Any = None, reduction: str = "none"
+            loss: Any,
+            x: Tensor,
+            labels: Tensor,
+            mask: Any,
+            weights: Any = None,
+            reduction: str = "none",
+            standardise: bool = False,
         ) -> Tensor:
             def definition(x: Tensor) -> Tensor:
+                x = x * standardising_factor(x, mask) if standardise else x
                 return reduce(formula(loss, x, labels, mask, weights), reduction)
 
             def pull_back(cotangent: Tensor) -> Tensor:
-                return gradients * (cotangent.unsqueeze(1) if reduction == "none" else cotangent)
+                if reduction == "none":
+                    return gradients * cotangent.unsqueeze(1)
+                if not gradients.is_cpu or backward_keeps_graph():
+                    return gradients * cotangent
+                return gradients if cotangent.item() == 1 else gradients.mul_(cotangent)
 
-            order = int(x.requires_grad and torch.is_grad_enabled())
-            scale = 1 / x.shape[0] if reduction == "mean" else 1.0
-            if (
-                weights is not None
-                or not is_concrete(x)
-                or (found := evaluate(loss, (x, labels, mask), order, scale)) is None
+            if not is_concrete(x) or not (
+                weights is None or (is_concrete(weights) and not weights.requires_grad)
             ):
+                return definition(x)
+            order = int(x.requires_grad and torch.is_grad_enabled())
+            request = Request(order, 1 / x.shape[0] if reduction == "mean" else 1.0, weights, standardise)
+            if (found := evaluate(loss, (x, labels, mask), request)) is None:
                 return definition(x)
             values, gradients = found[:2]
             return fused(x, (values if reduction == "none" else values.sum(), pull_back), definition)
@@ -57,6 +70,16 @@ def fused_by(evaluate: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], 
         return losses
 
     return decorate
+
+
+def fused_by(evaluate: Callable[[Any, Lists, int, float], Any]) -> Callable[[Callable[..., Tensor]], Any]:
+    """`fused_on_request` for a kernel that takes only the order and the scale, and leaves the rest to the formula."""
+
+    def on_request(loss: Any, lists: Lists, request: Request) -> Any:
+        is_plain = request.weights is None and not request.standardise
+        return evaluate(loss, lists, request.order, request.scale) if is_plain else None
+
+    return fused_on_request(on_request)
 
 
 class ListLoss(nn.Module):
@@ -109,10 +132,14 @@ class ListLoss(nn.Module):
         raise NotImplementedError
 
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None, *weights: Tensor) -> Tensor:
-        scores = scores * standardising_factor(scores, mask) if self._standardises else scores
         formula: Any = type(self)._losses
-        if hasattr(formula, "evaluate"):  # reducing inside the fused call saves a node of the graph
-            return formula(self, scores, labels, mask, *weights, reduction=self.reduction)
+        if hasattr(
+            formula, "evaluate"
+        ):  # scaling and reducing inside the fused call saves nodes of the graph
+            return formula(
+                self, scores, labels, mask, *weights, reduction=self.reduction, standardise=self._standardises
+            )
+        scores = scores * standardising_factor(scores, mask) if self._standardises else scores
         return reduce(self._losses(scores, labels, mask, *weights), self.reduction)
 
     def _mean_correction(self, mask: Tensor | None, dtype: torch.dtype) -> Tensor | float | None:
@@ -168,17 +195,15 @@ class ListLoss(nn.Module):
                 return None
             loss = copy.copy(self)
             vars(loss)["temperature"] = self.temperature.item()
-        x, labels, mask = read_lists(scores, labels, mask, self.ignore_index)
-        factor = standardising_factor(x, mask) if self._standardises else None
-        if (found := evaluate(loss, (x if factor is None else x * factor, labels, mask), 2, 1.0)) is None:
+        lists = read_lists(scores, labels, mask, self.ignore_index)
+        if (found := evaluate(loss, lists, Request(2, 1.0, None, self._standardises))) is None:
             return None
-        if factor is not None:
-            found = _scaled(found, 1.0, factor, factor.squeeze(1).square())
-        if (correction := self._mean_correction(mask, x.dtype)) is not None:
-            found = _scaled(found, correction, correction, correction)
+        if (correction := self._mean_correction(lists[2], scores.dtype)) is not None:
+            found = _scaled(found, correction)
+        if scores.ndim == 2:
+            return found[:3]
         return found[0].view(scores.shape[:-1]), found[1].view_as(scores), found[2]
 
 
-def _scaled(found: Derivatives, *factors: Tensor | float) -> Derivatives:
-    """By one factor for each order of derivative."""
-    return found[0] * factors[0], found[1] * factors[1], lambda weights: found[2](weights * factors[2])
+def _scaled(found: Derivatives, factor: Tensor | float) -> Derivatives:
+    return found[0] * factor, found[1] * factor, lambda weights: found[2](weights * factor)

@@ -9,11 +9,12 @@ from torch import Tensor
 from newton_losses._core.arguments import check_choice, check_count, check_shape
 
 from .._methods import Temperature
-from .._padding import masked
+from .._padding import Lists, masked
 from .._rank_weights import Discount
+from .._request import Request
 from ._arguments import require_nonnegative
-from ._linear import linear_kernel
-from ._list_loss import IGNORE_INDEX, fused_by
+from ._fused_metric import evaluate_metric
+from ._list_loss import IGNORE_INDEX, Derivatives, fused_on_request
 from ._metric import MetricLoss, weighted
 
 
@@ -23,6 +24,16 @@ def _exponential(grades: Tensor) -> Tensor:
 
 
 _GAINS = {"exponential": _exponential, "linear": torch.positive}
+
+
+def _evaluate(loss: "NDCGLoss", lists: Lists, request: Request) -> Derivatives | None:
+    x, labels, mask = lists
+    if callable(loss.gain):
+        if request.order == 2 or not x.is_cpu:  # no kernel would take the gains
+            return None
+        lists = x, loss._gains(masked(labels.to(x.dtype), mask), mask), mask
+    formula = "ndcg" if loss.gain == "exponential" else "ndcg_of_gains"
+    return evaluate_metric(loss, lists, request, formula, Discount(loss.k))
 
 
 class NDCGLoss(MetricLoss):
@@ -81,7 +92,7 @@ class NDCGLoss(MetricLoss):
         check_shape("the result of gain", gains, grades.shape)
         return require_nonnegative(masked(gains.to(grades.dtype), mask), "NDCG needs gains of at least 0")
 
-    @fused_by(linear_kernel(lambda loss: ("ndcg" if loss.gain == "exponential" else None, Discount(loss.k))))
+    @fused_on_request(_evaluate)
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

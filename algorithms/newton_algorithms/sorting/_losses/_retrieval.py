@@ -8,7 +8,8 @@ from newton_losses._core.arguments import check_count
 from .._methods import Temperature
 from .._padding import masked
 from .._rank_weights import AmongTop, Reciprocal, own_rank
-from ._list_loss import IGNORE_INDEX
+from ._fused_metric import evaluate_metric
+from ._list_loss import IGNORE_INDEX, fused_on_request
 from ._metric import MetricLoss, mean_over, relevance
 
 
@@ -43,6 +44,7 @@ class RecallLoss(MetricLoss):
         )
         self.k = k
 
+    @fused_on_request(lambda loss, *call: evaluate_metric(loss, *call, "recall", AmongTop(loss.k)))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -83,6 +85,7 @@ class ReciprocalRankLoss(MetricLoss):
         )
         self.k = k
 
+    @fused_on_request(lambda loss, *call: evaluate_metric(loss, *call, "reciprocal_rank", Reciprocal(loss.k)))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -112,6 +115,7 @@ class AveragePrecisionLoss(MetricLoss):
         tensor(0.2500)
     """
 
+    @fused_on_request(lambda *call: evaluate_metric(*call, "average_precision", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

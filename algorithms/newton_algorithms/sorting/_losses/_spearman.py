@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._padding import masked
 from .._rank_weights import own_rank
-from ._linear import linear_kernel
-from ._list_loss import fused_by
+from ._fused_metric import evaluate_metric
+from ._list_loss import fused_on_request
 from ._metric import MetricLoss, weighted
 
 
@@ -37,7 +37,7 @@ class SpearmanLoss(MetricLoss):
         tensor(2.)
     """
 
-    @fused_by(linear_kernel(lambda loss: ("spearman", own_rank)))
+    @fused_on_request(lambda *call: evaluate_metric(*call, "spearman", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

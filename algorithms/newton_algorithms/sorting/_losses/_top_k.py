@@ -8,24 +8,22 @@ from newton_losses._core.arguments import check_count
 from ..._backends import kernels
 from .._methods import Temperature, require_matrix, resolve_names
 from .._methods._distributions import LOG_ZERO
-from .._operation import pack_finite
-from .._padding import Lists, masked
+from .._padding import Lists
 from .._rank_weights import AmongTop
-from ._list_loss import IGNORE_INDEX, ListLoss, fused_by
+from .._request import Request
+from ._list_loss import IGNORE_INDEX, ListLoss, fused_on_request
 from ._metric import mean_over, relevance
 
 
-def _evaluate(loss: "TopKLoss", arguments: Lists, order: int, scale: float) -> tuple | None:
+def _evaluate(loss: "TopKLoss", lists: Lists, request: Request) -> tuple | None:
     """A back end's losses and gradients. It has no Hessian."""
-    (x, labels, mask), method = arguments, loss._operation("log_top").method
+    if request.order == 2 or isinstance(loss.temperature, Tensor):
+        return None
+    (x, labels, mask), method = lists, loss._operation("log_top").method
     kernel = kernels("sorting", x.device.type).get((type(method), "top_k_loss"))
-    if kernel is None or order == 2 or isinstance(loss.temperature, Tensor):
+    if kernel is None or (labels.is_floating_point() and labels.isnan().any()):
         return None
-    if (lists := pack_finite(x, mask)) is None or (labels.is_floating_point() and labels.isnan().any()):
-        return None
-    true = masked(labels if labels.dtype == torch.bool else labels > 0, mask, False)
-    losses, gradients = kernel(method, lists, lists.to_slots(true), loss.k, scale)
-    return losses, lists.to_items(gradients), None
+    return kernel(method, (x, labels if labels.dtype == torch.bool else labels > 0, mask), loss.k, request)
 
 
 class TopKLoss(ListLoss):
@@ -69,7 +67,7 @@ class TopKLoss(ListLoss):
         # A wider top leaves more true classes safely inside it, where a sharp loss stops teaching.
         self.standardised_temperature = 0.4 * min(k, 10) ** 0.15
 
-    @fused_by(_evaluate)
+    @fused_on_request(_evaluate)
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

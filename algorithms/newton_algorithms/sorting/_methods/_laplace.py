@@ -169,6 +169,29 @@ class Laplace(Method):
         logs = torch.where(height > 0, -height - math.log(2), torch.log1p(-height.clamp(max=0).exp() / 2))
         return torch.where(outside == count, LOG_ZERO, logs * (outside > 0))
 
+    def rank_hessian(
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each pair of items adds (sᵢ − sⱼ)·F(uᵢ − uⱼ) to the loss."""
+        lists = _SortedLists(self, x, count)
+        u, slopes = pad(lists.gaps.cumsum(1), (1, 0)).unsqueeze(2), slopes.gather(1, lists.order).unsqueeze(2)
+        pairs = ((slopes - slopes.mT) * (u.mT - u).clamp(max=0).exp()).tril() * lists.real.unsqueeze(2)
+        pairs = (pairs + pairs.mT) * (lists.steepness.square() / 2).unsqueeze(2)
+        return pairs - pairs.sum(2).diag_embed(), lists.order
+
+    def expectation_hessian(
+        self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Threshold r moves by the shares pᵣ, and adds Σᵢ stepᵣ·(sᵢ − pᵣᵀs)·F″(uᵢ − bᵣ)·(eᵢ − pᵣ)(eᵢ − pᵣ)ᵀ."""
+        lists = _SortedLists(self, x, count)
+        thresholds, slopes = lists.thresholds(), slopes.gather(1, lists.order).unsqueeze(1)
+        logs = torch.where(lists.real.unsqueeze(1), -lists.heights(thresholds, lists.values).abs(), LOG_ZERO)
+        shares, steps = logs.softmax(2), weights.diff() * lists.real[:, 1:] * lists.steepness.square() / 2
+        bends = (slopes - (shares * slopes).sum(2, keepdim=True)) * logs.exp() * steps.unsqueeze(2)
+        bends = torch.where(lists.positions < thresholds.below.unsqueeze(2), bends, -bends)
+        half = shares.mT @ (shares * bends.sum(2, keepdim=True) / 2 - bends)
+        return half + half.mT + bends.sum(1).diag_embed(), lists.order
+
     def linearised_ranks(self, x: Tensor, mask: Tensor | None) -> Linearised:
         """`rank` of any lists and its gradient, in few operations, which is what counts on a GPU."""
         values, order = (x if mask is None else x.masked_fill(~mask, math.nan)).sort(dim=1, stable=True)

@@ -26,7 +26,7 @@ class Method:
     # also has `linearised_ranks`, for lists that have not been packed.
     has_own_ranks: ClassVar[bool] = False
     # Optional: maps `expectation`'s arguments, and a linear loss's slopes (B, n) by its results, to the
-    # loss's Hessians (B, n, n) and the item of each row.
+    # loss's Hessians (B, n, n) and the item of each row. `rank_hessian` is its like for `rank`.
     expectation_hessian: ClassVar[Any] = None
 
     @classmethod

@@ -5,10 +5,19 @@ from functools import partial
 from typing import Any
 
 from .._methods import Laplace, Network, Projection, Softmax
-from . import comparators, laplace_loss, laplace_operators, metrics, projection, softmax_rows
-from .laplace_top import log_top, top_k_loss
+from .._rank_weights import AmongTop
+from . import (
+    comparators,
+    laplace_loss,
+    laplace_metrics,
+    laplace_operators,
+    laplace_top,
+    metrics,
+    projection,
+    softmax_rows,
+)
 from .launch import OPERATIONS, operate, ranking_loss
-from .lists import pack
+from .lists import flags, pack
 from .network_loss import network_loss
 from .network_operators import network_operator
 from .softmax_loss import softmax_loss
@@ -24,16 +33,18 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     **{(Softmax, operation): _softmax for operation in ("matrix", "sort", "expectation")},
     **{(Projection, operation): projection.operate for operation in ("sort", "expectation")},
     **{(Laplace, name): laplace_operators.operate for name in ("matrix", "sort", "expectation", "rank")},
-    (Laplace, "log_top"): log_top,
+    (Laplace, "log_top"): laplace_top.operate,
+    (Laplace, "expectation", AmongTop): laplace_top.operate,
     "blocks": projection.blocks,
     # Second copies of what is defined above the back end, each kept for its measured speed.
     "pack": pack,
+    "flags": flags,
     "standardising_factor": standardising_factor,
     "misplacement": metrics.misplacement,
     (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
     (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),
     (Laplace, "ranking_loss"): laplace_loss.ranking_loss,
-    (Laplace, "top_k_loss"): top_k_loss,
-    "ndcg": partial(metrics.evaluate, metrics.ndcg),
-    "spearman": partial(metrics.evaluate, metrics.spearman),
+    (Laplace, "top_k_loss"): laplace_top.top_k_loss,
+    (Laplace, "metric_loss"): laplace_metrics.metric_loss,
+    "linear_metric": metrics.linear_metric,
 }

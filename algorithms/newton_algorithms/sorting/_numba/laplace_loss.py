@@ -1,137 +1,196 @@
-"""`RankingLoss` on Laplace's matrix, and its gradient: one row of P at a time, in logarithms."""
+"""`RankingLoss` on Laplace's matrix, and its gradient, one row of P at a time.
+
+Items stand in the order of their labels, so that each group is a span. The right group, and all but a
+dominant wrong one, can have a tiny mass, so their entries are taken relative to their largest.
+"""
 
 import math
 
 import numpy as np
 import torch
 
-from newton_losses._core.launcher import Kernel, as_array, count_workers, helper, inline, tasks_of
-from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.lanes import zeros
+from newton_losses._core.launcher import Kernel, as_array, borrowing, count_workers, inline, tasks_of
+from newton_losses._core.simd import Array, Arrays, Vector
+from newton_losses._core.simd.dual import as_lanes
+from newton_losses._core.simd.elementary import least, total
+from newton_losses._core.simd.lanes import WIDTH, constant, lane, where
 
 from .._methods import Laplace
 from .._methods._laplace import WIDE_GAP
 from .._methods._softmax import LARGEST_GAP
 from .._padding import Lists
 from .laplace_scans import (
-    decayed_sums,
-    gap_of_threshold,
+    MEASURED_ROWS,
+    VALUES,
+    Threshold,
+    decay,
     locate,
     margin,
-    measure_gaps,
-    move_threshold,
-    scratch,
+    measure,
+    share_threshold,
     steepness_option,
 )
-from .lists import find_groups, read_labels
+from .lists import find_groups, read_labels, vectors_for, workspace
 from .softmax_rows import sort_list
+
+# Rows by item. `_FIRST` is 1 for the first of each group. An entry of P is its factor times e^−cost, and so are
+# the densities at the row's lower and upper threshold. `_SHARES` and the row after it hold `share_threshold`'s.
+_SCORES, _GROUPS, _FIRST, _COST, _FACTOR, _AT_LOWER, _AT_UPPER, _DECAY, _MASS, _GRADIENT, _SHARES = range(11)
+# Rows of integers.
+_ITEMS, _ORDER, _LOWER_LABELS, _SIZES, _TIED, _INDEX_ROWS = range(6)
+
+Terms = tuple[float, float, float]  # a loss, and its derivatives by the row's lower and upper threshold
+
+
+@borrowing
+def _fill_row(rows: Array, count: int, r: int, lower: Threshold, upper: Threshold, width: float) -> None:
+    leak, zero = math.exp(-width) / 2, constant(rows, 0)
+    lower_peak, upper_peak = math.exp(-lower[3]) / 2, math.exp(-upper[3]) / 2
+    for v in range(vectors_for(count)):
+        x = as_lanes(rows[_SCORES])[v]
+        below = margin(x, lower) if r else zero + LARGEST_GAP
+        above = margin(x, upper) if r < count - 1 else zero - LARGEST_GAP
+        at_lower, at_upper = (
+            as_lanes(rows[_SHARES + r % 2])[v] * lower_peak,
+            as_lanes(rows[_SHARES + 1 - r % 2])[v] * upper_peak,
+        )
+        cost = np.maximum(np.maximum(0 - below, above), 0)
+        factor = where(cost > 0, 0.5 - leak, 1 - at_lower - at_upper)
+        decayed = where(x > -math.inf, decay(cost), 0)
+        as_lanes(rows[_COST])[v], as_lanes(rows[_FACTOR])[v], as_lanes(rows[_DECAY])[v] = cost, factor, decayed
+        as_lanes(rows[_AT_LOWER])[v] = where(cost > 0, where(below < 0, zero + 0.5, leak), at_lower)
+        as_lanes(rows[_AT_UPPER])[v] = where(cost > 0, where(below < 0, zero + leak, 0.5), at_upper)
+        as_lanes(rows[_MASS])[v] = factor * decayed
 
 
 @inline
-def _log_entry(below: float, above: float, log_band: float) -> float:
-    """log P of an item with these margins over its row's thresholds. `log_band` is log ½(1 − e^−width)."""
-    if below > 0 > above:
-        return math.log(-(math.expm1(-below) + math.expm1(above)) / 2)
-    return min(below, -above) + log_band
+def _push(rows: Array, v: int, rates: Vector, by_lower: Vector, by_upper: Vector) -> tuple[Vector, Vector]:
+    """Add the effect of these derivatives by the entries' factors."""
+    at_lower, at_upper = rates * as_lanes(rows[_AT_LOWER])[v], rates * as_lanes(rows[_AT_UPPER])[v]
+    as_lanes(rows[_GRADIENT])[v] += at_lower - at_upper
+    return by_lower - at_lower, by_upper + at_upper
 
 
-@helper
-def _log_sum(log_p: Array, groups: Array, count: int, group: int, inside: bool) -> float:
-    """The log of a row's mass on a group, or else on all the others."""
-    top, mass = -math.inf, 0.0
-    for q in range(count):
-        top = max(top, log_p[q]) if (groups[q] == group) == inside else top
-    for q in range(count):
-        mass += math.exp(log_p[q] - top) if (groups[q] == group) == inside else 0.0
-    return top + math.log(mass)
+@borrowing
+def _small_wrong_groups(rows: Array, count: int, right: int) -> tuple[Terms, int]:
+    """−Σ log(1 − M). It leaves out the group, if any, for which that would cancel, and names it, or else −1."""
+    any_wrong = by_lower = by_upper = dominant = constant(rows, 0)
+    for v in range(vectors_for(count)):
+        groups, mass = as_lanes(rows[_GROUPS])[v], as_lanes(rows[_MASS])[v]
+        dominant = where((groups != right) & (mass > 0.75), 0 - (groups + 1), dominant)
+        is_small = (groups != right) & (mass <= 0.75)
+        any_wrong += where(is_small, mass * as_lanes(rows[_FIRST])[v], 0) * (1 - any_wrong)
+        rates = where(is_small, as_lanes(rows[_DECAY])[v] / (1 - mass), 0)
+        by_lower, by_upper = _push(rows, v, rates, by_lower, by_upper)
+    wrong = 0.0
+    for at in range(WIDTH):
+        wrong += lane(any_wrong, at) * (1 - wrong)
+    return (-math.log1p(-wrong), total(by_lower), total(by_upper)), int(-least(dominant)) - 1
 
 
-@helper
-def _row_loss(log_p: Array, groups: Array, count: int, right: int, masses: Array, by_log_p: Array) -> float:
-    """A row's cross-entropy. Fills in its derivatives by log P."""
-    for g in range(count):
-        masses[g] = 0
-    for q in range(count):
-        by_log_p[q] = math.exp(log_p[q])
-        masses[groups[q]] += by_log_p[q]
-    log_right, dominant, log_rest, complements = _log_sum(log_p, groups, count, right, True), -1, 0.0, 0.0
-    for g in range(count):
-        if g != right and masses[g] > 0.75:  # 1 − M would cancel, so add up the row's other entries
-            dominant, log_rest = g, _log_sum(log_p, groups, count, g, False)
-        elif g != right and masses[g] > 0:
-            complements += math.log1p(-masses[g])
-    for q in range(count):
-        g = groups[q]
-        by_log_p[q] = (
-            -math.exp(log_p[q] - log_right)
-            if g == right
-            else 0.0
-            if g == dominant
-            else by_log_p[q] / (1 - masses[g])
-        )
-        if dominant >= 0 and g != dominant:
-            by_log_p[q] -= math.exp(log_p[q] - log_rest)
-    return -(log_right + log_rest + complements)
+@borrowing
+def _set_of(rows: Array, start: int, stop: int, group: int, within: bool) -> Terms:
+    """−log of the mass within a group, or else outside it. The set lies in the span from `start` to `stop`."""
+    mass = by_lower = by_upper = constant(rows, 0)
+    floors, costs, span = mass + math.inf, as_lanes(rows[_MASS]), range(start // WIDTH, vectors_for(stop))
+    for v in span:
+        groups = as_lanes(rows[_GROUPS])[v]
+        is_member = groups == group if within else (groups != group) & (groups >= 0)
+        costs[v] = where(is_member, as_lanes(rows[_COST])[v], math.inf)
+        floors = np.minimum(floors, costs[v])
+    floor = least(floors)
+    for v in span:
+        costs[v] = decay(costs[v] - floor)
+        mass += costs[v] * as_lanes(rows[_FACTOR])[v]
+    rate = -1 / total(mass)
+    for v in span:
+        by_lower, by_upper = _push(rows, v, costs[v] * rate, by_lower, by_upper)
+    return floor + math.log(-rate), total(by_lower), total(by_upper)
+
+
+@borrowing
+def _row_loss(rows: Array, indices: Array, count: int, tied: int, right: int) -> Terms:
+    for t in range(tied):
+        first, mass = indices[_TIED, t], 0.0
+        masses = rows[_MASS, first : first + indices[_SIZES, first]]
+        for j in range(len(masses)):
+            mass += masses[j]
+        for j in range(len(masses)):
+            masses[j] = mass
+    a, dominant = _small_wrong_groups(rows, count, right)
+    b = _set_of(rows, right, right + indices[_SIZES, right], right, np.bool_(True))
+    c = _set_of(rows, np.intp(0), count, dominant, np.bool_(False)) if dominant >= 0 else (0.0, 0.0, 0.0)
+    return a[0] + b[0] + c[0], a[1] + b[1] + c[1], a[2] + b[2] + c[2]
+
+
+@borrowing
+def _list_loss(rows: Array, indices: Array, work: Array, count: int, tied: int, steepness: float) -> float:
+    """It leaves the gradient, in temperatures, in `rows`."""
+    lower = upper = end = (0.0, 0.0, 0.0, math.inf)
+    gap, right, loss, push, lower_sum, upper_sum = np.intp(0), np.intp(0), 0.0, 0.0, 1.0, 1.0
+    for r in range(count):
+        lower, upper, lower_sum, width = upper, end, upper_sum, WIDE_GAP
+        if r < count - 1:
+            gap, upper = locate(work, count, r + 1, gap, steepness)
+            upper_sum = share_threshold(rows[_SCORES], count, upper, rows[_SHARES + 1 - r % 2])
+            width = margin(upper[0], lower) + upper[1] if r else width
+        _fill_row(rows, count, r, lower, upper, width)
+        right = r if indices[_SIZES, r] else right
+        term, by_lower, by_upper = _row_loss(rows, indices, count, tied, right)
+        for v in range(vectors_for(count) if r else 0):
+            as_lanes(rows[_GRADIENT])[v] += as_lanes(rows[_SHARES + r % 2])[v] * ((push + by_lower) / lower_sum)
+        loss, push = loss + term, by_upper
+    return loss
+
+
+@borrowing
+def _arrange(scores: Array, rows: Array, indices: Array, count: int) -> int:
+    """Lay the items out by group, and note each one's place. Returns how many groups have ties."""
+    tied = 0
+    for j in range(rows.shape[1]):
+        rows[_SCORES, j], rows[_GROUPS, j], rows[_GRADIENT, j], indices[_SIZES, j] = -math.inf, -1, 0, 0
+    for j in range(count):
+        group = indices[_LOWER_LABELS, j]
+        place = indices[_LOWER_LABELS, j] = group + indices[_SIZES, group]
+        rows[_SCORES, place], rows[_GROUPS, place] = scores[indices[_ITEMS, j]], group
+        rows[_FIRST, place], indices[_TIED, tied] = place == group, group
+        indices[_SIZES, group] += 1
+        tied += indices[_SIZES, group] == 2
+    return tied
 
 
 @Kernel
 def _laplace_loss(worker: int, workers: int, lists: Arrays, options: tuple, outputs: Arrays) -> None:
     x, n, (losses, gradients) = lists[0], lists[0].shape[1], outputs
-    items, order, by_item, groups, sizes = zeros(n, 0), zeros(n, 0), zeros(n, 0), zeros(n, 0), zeros(n, 0)
-    values, gaps, decays, ones, work = scratch(n), scratch(n), scratch(n), scratch(n), scratch(n)
-    lower, upper, below, above = scratch(n), scratch(n), scratch(n), scratch(n)
-    log_p, by_log_p, gradient, ones[:] = scratch(n), scratch(n), scratch(n), 1
+    work, rows = workspace(MEASURED_ROWS, n, 0.0), workspace(_SHARES + 2, n, 0.0)
+    indices = workspace(_INDEX_ROWS, n, 0)
+    items, order, places = indices[_ITEMS, :n], indices[_ORDER], indices[_LOWER_LABELS]
     for i in tasks_of(worker, workers, len(x)):
-        count = find_groups(lists, i, items, by_item, work, gradients)
+        count = find_groups(lists, i, items, places, work[VALUES], gradients)
         losses[i] = math.nan if count < 0 else 0
         if count <= 0:
             continue
+        tied = _arrange(x[i], rows, indices, count)
+        sort_list(rows[_SCORES], count, 1.0, order, work[VALUES])
+        for q in range(count):
+            work[VALUES, q] = rows[_SCORES, order[q]]
+        steepness, scale = measure(work, count, options[0]), options[1] / count**2
+        losses[i] = _list_loss(rows, indices, work, count, tied, steepness) * scale
         for j in range(count):
-            work[j], sizes[j], gradient[j], below[j] = x[i, items[j]], 0, 0, LARGEST_GAP
-        sort_list(work, count, 1.0, order, gaps)
-        for q in range(count):
-            values[q], groups[q] = work[order[q]], by_item[order[q]]
-            sizes[groups[q]] += 1
-        steepness = measure_gaps(values, count, options[0], gaps, decays)
-        decayed_sums(decays, count, ones, ones, lower, upper)
-        gap, right, loss, push_below, threshold = 0, 0, 0.0, 0.0, (0.0, 0.0, 0.0, 0.0)
-        for r in range(count):
-            width, right, push_above, before = WIDE_GAP, r if sizes[r] else right, 0.0, threshold
-            if r < count - 1:
-                gap = gap_of_threshold(r + 1, gap, count, lower, upper)
-                threshold = locate(r + 1, gap, count, steepness, (values, decays, lower, upper))
-                width = margin(threshold[0], before) + threshold[1] if r else width
-            for q in range(count):
-                above[q] = margin(values[q], threshold) if r < count - 1 else -LARGEST_GAP
-            band, leak = -math.expm1(-width), math.exp(-width)
-            for q in range(count):
-                log_p[q] = _log_entry(below[q], above[q], math.log(band / 2))
-            loss += _row_loss(log_p, groups, count, right, work, by_log_p)
-            for q in range(count):  # the densities at the two thresholds, each over P
-                at_below, at_above = (1 / band, leak / band) if below[q] <= 0 else (leak / band, 1 / band)
-                if below[q] > 0 > above[q]:
-                    at_below, at_above = math.exp(-below[q] - log_p[q]) / 2, math.exp(above[q] - log_p[q]) / 2
-                gradient[q] += by_log_p[q] * (at_below - at_above)
-                push_below, push_above = (
-                    push_below - by_log_p[q] * at_below,
-                    push_above + by_log_p[q] * at_above,
-                )
-            if r:
-                move_threshold(values, count, before, push_below, work, gradient)
-            below, above, push_below = above, below, push_above
-        scale = options[1] / count**2
-        losses[i] = loss * scale
-        for q in range(count):
-            gradients[i, items[order[q]]] = gradient[q] * steepness * scale
+            gradients[i, items[j]] = rows[_GRADIENT, places[j]] * steepness * scale
 
 
 def ranking_loss(method: Laplace, lists: Lists, gradient: bool, scale: float) -> tuple:
     """It has no Hessian, and so gives None for one."""
     scores, (batch, n) = as_array(lists[0]), lists[0].shape
-    counts, outputs = np.empty(batch, np.int64), (np.empty(batch), np.zeros((batch, n)))
-    arrays = scores.astype(np.float64), *read_labels(*lists[1:]), counts, outputs[0]
-    _laplace_loss(
-        count_workers(batch, batch * n * n * 0.02), arrays, (steepness_option(method), scale), outputs
+    counts, losses, gradients = (
+        np.empty(batch, np.int64),
+        np.empty(batch, scores.dtype),
+        np.zeros((batch, n), scores.dtype),
     )
-    losses, gradients = (torch.from_numpy(array.astype(scores.dtype)) for array in outputs)
-    return losses, gradients, None, torch.from_numpy(counts)
+    arrays, workers = (
+        (scores, *read_labels(*lists[1:]), counts, losses),
+        count_workers(batch, scores.size * (n / 500 + 0.1)),
+    )
+    _laplace_loss(workers, arrays, (steepness_option(method), scale), (losses, gradients))
+    return torch.from_numpy(losses), torch.from_numpy(gradients), None, torch.from_numpy(counts)

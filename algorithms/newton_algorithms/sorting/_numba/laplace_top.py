@@ -1,4 +1,4 @@
-"""The log of each item's Laplace membership of the top k, with no full sort.
+"""Each item's Laplace membership of the top k, its log, and `TopKLoss`, with no full sort.
 
 An item above the threshold is at least half a member, so only the best 2k + 1 need an order.
 """
@@ -10,53 +10,69 @@ import torch
 from torch import Tensor
 
 from newton_losses._core.autograd import Linearised
-from newton_losses._core.launcher import Kernel, as_array, count_workers, helper, inline, tasks_of
+from newton_losses._core.launcher import Kernel, as_array, borrowing, count_workers, inline, tasks_of
 from newton_losses._core.simd import Array, Arrays
+from newton_losses._core.simd.dual import as_lanes
+from newton_losses._core.simd.elementary import total
+from newton_losses._core.simd.lanes import constant, where, zeros
 from newton_losses._core.simd.polynomials import LN2
 
 from .._methods import Laplace
 from .._methods._distributions import LOG_ZERO
-from .._padding import Packed
+from .._methods._laplace import WIDE_GAP
+from .._padding import Lists
+from .._request import Request
 from .laplace_scans import (
+    DECAYS,
+    LOWER,
+    MEASURED_ROWS,
+    VALUES,
     Threshold,
     decay,
-    decayed_sums,
-    gap_of_threshold,
+    default_steepness,
     locate,
     margin,
-    measure_gaps,
-    move_threshold,
-    scratch,
+    measure,
+    share_of,
+    share_threshold,
     steepness_option,
 )
-from .order import fill_padding
+from .lists import optional_array, read_row, vectors_for, workspace
+from .order import fill_padding, largest
+from .spread import factor_of
 
-_QUICKER_TO_SORT = 512  # than to select, for lists up to this length
+_QUICKER_TO_SORT = 512  # than to select the quartiles, for lists up to this length
+_LEAST_SHARE = math.exp(-WIDE_GAP)
 
-Options = tuple[float, int, float]  # as `steepness_option`, how many items are in order, and a loss's scale
-
-
-@helper
-def _workspace(room: int, n: int) -> Arrays:
-    ones = scratch(room)
-    ones[:] = 1
-    return scratch(room), scratch(room), scratch(room), ones, scratch(room), scratch(room), scratch(n)
+_SCORES, _SHARES, _RESULT, _ROWS = range(4)  # by item
 
 
-@inline
-def _find_threshold(selected: Array, count: int, k: int, options: Options, work: Arrays) -> Threshold:
-    (values, gaps, decays, ones, lower, upper, rest), best, n = work, min(options[1], count), len(selected)
-    for q in range(best):
-        values[q] = selected[n - best + q]
-    steepness, lowest = measure_gaps(values, best, options[0], gaps, decays), values[0]
-    decayed_sums(decays, best, ones, ones, lower, upper)
-    for j in range(n - best):
-        rest[j] = (lowest - selected[j]) * steepness
-    mass = decay(rest, n - best, rest)
+@borrowing
+def _find_threshold(
+    rows: Array, n: int, count: int, k: int, steepness: float, work: Array, indices: Array
+) -> tuple[Threshold, float]:
+    """And what `share_threshold` gives. `count` of the n scores are finite, and the others −∞."""
+    scores, shares, best = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), min(2 * k + 1, count)
+    hits = indices[1, : largest(rows[_SCORES], n, best, indices[0], indices[1], work[VALUES])]
+    measure(work, best, steepness)
+    lowest, masses, sums = work[VALUES, 0], constant(work, 0), constant(work, 0)
+    for v in range(vectors_for(n)):
+        shares[v] = share = decay(np.maximum((lowest - scores[v]) * steepness, 0))
+        masses += share
+    mass = total(masses) - best  # of the other items, at the lowest of the best
     for q in range(1, best + 1):
-        lower[q], mass = lower[q] + mass, mass * decays[q]
-    gap = gap_of_threshold(best - k, int(best < count), best, lower, upper)
-    return locate(best - k, gap, best, steepness, (values, decays, lower, upper))
+        work[LOWER, q], mass = work[LOWER, q] + mass, mass * work[DECAYS, q]
+    threshold = locate(work, best, best - k, np.intp(best < count), steepness)[1]
+    for v in hits:  # the other shares lack only a factor, which spares each item a second exponential
+        shares[v] = constant(work, 0)
+    factor = math.exp(threshold[3] - abs(margin(lowest, threshold)))
+    for v in range(vectors_for(n)):
+        shares[v] = share = where(shares[v] * factor > _LEAST_SHARE, shares[v] * factor, 0)
+        sums += share
+    for v in hits:
+        shares[v] = share = share_of(scores[v], threshold)
+        sums += share
+    return threshold, total(sums)
 
 
 @inline
@@ -69,82 +85,142 @@ def _log_membership(score: float, threshold: Threshold) -> tuple[float, float]:
     return math.log1p(-tail), threshold[2] * tail / (1 - tail)
 
 
+@borrowing
+def _memberships(rows: Array, count: int, threshold: Threshold, logs: bool) -> None:
+    scores, shares, peak = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), math.exp(-threshold[3]) / 2
+    for j in range(count if logs else 0):
+        rows[_RESULT, j] = _log_membership(rows[_SCORES, j], threshold)[0]
+    for v in range(0 if logs else vectors_for(count)):
+        tails = shares[v] * peak
+        as_lanes(rows[_RESULT])[v] = where(margin(scores[v], threshold) > 0, 1 - tails, tails)
+
+
+@borrowing
+def _pull_back(rows: Array, count: int, threshold: Threshold, logs: bool) -> None:
+    """Turn the cotangent in `_RESULT` into the gradient."""
+    scores, shares, pushes = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), as_lanes(rows[_RESULT])
+    mass = share_threshold(rows[_SCORES], count, threshold, rows[_SHARES])
+    slope, sums = math.exp(-threshold[3]) / 2 * threshold[2], constant(rows, 0)
+    for j in range(count if logs else 0):
+        if rows[_RESULT, j] != 0:
+            rows[_RESULT, j] *= _log_membership(rows[_SCORES, j], threshold)[1]
+    for v in range(vectors_for(count)):
+        pushes[v] = push = where(scores[v] > -math.inf, pushes[v] if logs else pushes[v] * shares[v] * slope, 0)
+        sums += push
+    moved = total(sums) / mass
+    for v in range(vectors_for(count)):
+        pushes[v] -= shares[v] * moved
+
+
 @Kernel
-def _log_top(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
-    """Given a cotangent, it writes the gradient."""
-    (x, counts, members, selected, cotangent), (out,) = inputs, outputs
-    work = _workspace(options[1], x.shape[1])
+def _top(worker: int, workers: int, inputs: Arrays, options: tuple[float, bool], outputs: Arrays) -> None:
+    """Given a cotangent, it writes the gradient, from the thresholds that it found before."""
+    (x, counts, weights, quartiles, cotangent), (steepness, logs), (out, saved) = inputs, options, outputs
+    rows, backward, no_mask = (
+        workspace(_ROWS, x.shape[1], 0.0),
+        len(cotangent) > 0,
+        zeros((0, 0), np.bool_(0)),
+    )
+    work, indices = workspace(MEASURED_ROWS, 0, 0.0), workspace(2, 0 if backward else x.shape[1], 0)
     for i in tasks_of(worker, workers, len(x)):
-        count, k, push = counts[i], members[i], 0.0
-        if k == 0 or k >= count:
-            out[i, :count] = LOG_ZERO if k == 0 and not len(cotangent) else 0
+        count, k, flags = counts[i], 0, weights[min(i, len(weights) - 1)]
+        for r in range(count):
+            k += flags[r] > 0
+        if k == 0 or k == count:
+            for j in range(0 if backward else count):
+                out[i, j] = (0 if k else LOG_ZERO) if logs else k > 0
             continue
-        threshold = _find_threshold(selected[i], count, k, options, work)
+        read_row(x, no_mask, i, count, rows[_SCORES])
+        if backward:
+            for j in range(count):
+                rows[_RESULT, j] = cotangent[i, j]
+            _pull_back(rows, count, (saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3]), logs)
+        else:
+            if work.shape[1] <= min(2 * k + 1, count):
+                work = workspace(MEASURED_ROWS, 2 * k + 1, 0.0)
+            rate = steepness if steepness else default_steepness(quartiles[i], count)
+            threshold = _find_threshold(rows, count, count, k, rate, work, indices)[0]
+            saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3] = threshold
+            _memberships(rows, count, threshold, logs)
         for j in range(count):
-            if not len(cotangent):
-                out[i, j] = _log_membership(x[i, j], threshold)[0]
-            elif cotangent[i, j] != 0:
-                out[i, j] = cotangent[i, j] * _log_membership(x[i, j], threshold)[1]
-                push -= out[i, j]
-        if len(cotangent):
-            move_threshold(x[i], count, threshold, push, work[-1], out[i])
+            out[i, j] = rows[_RESULT, j]
 
 
-@Kernel
-def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
-    """`places` are those of the true classes in the flattened batch."""
-    (x, counts, members, selected, places), (losses, gradients), n = inputs, outputs, inputs[0].shape[1]
-    work, stop = _workspace(options[1], n), 0
-    for i in tasks_of(worker, workers, len(x)):
-        first, push = stop, 0.0
-        while stop < len(places) and places[stop] < (i + 1) * n:
-            first, stop = first + (places[stop] < i * n), stop + 1
-        if first == stop or members[i] >= counts[i]:
-            continue
-        threshold, factor = (
-            _find_threshold(selected[i], counts[i], members[i], options, work),
-            -options[2] / (stop - first),
-        )
-        for at in range(first, stop):
-            j = places[at] - i * n
-            log, slope = _log_membership(x[i, j], threshold)
-            losses[i] += factor * log
-            gradients[i, j], push = factor * slope, push - factor * slope
-        move_threshold(x[i], counts[i], threshold, push, work[-1], gradients[i])
-
-
-def _best_last(rows: Array, best: int) -> Array:
-    """A copy in which each row ends in its `best` largest numbers, in rising order."""
-    if rows.shape[1] <= _QUICKER_TO_SORT:
+def _with_quartiles_in_place(scores: Array, counts: Array) -> Array:
+    n, rows = scores.shape[1], fill_padding(scores, counts)
+    if n <= _QUICKER_TO_SORT or rows is not scores:
         return np.sort(rows, 1)
-    rows = np.partition(rows, -best, 1)
-    rows[:, -best:].sort(1)
+    rows = np.partition(rows, n // 4, 1)  # asking for both at once would forgo NumPy's vectorised selection
+    rows[:, n // 4 + 1 :].partition(-1 - n // 4, 1)
     return rows
 
 
-def _prepare(
-    method: Laplace, x: Tensor, count: Tensor, members: Array, scale: float
-) -> tuple[int, Arrays, Options]:
-    scores, counts, (batch, n) = as_array(x), as_array(count).ravel(), x.shape
-    room = n if method.follows_spread else min(2 * int(members.max()) + 1, n)
-    inputs = scores, counts, members, _best_last(fill_padding(scores, counts, -math.inf), room)
-    return count_workers(batch, scores.size / 1000), inputs, (steepness_option(method), room, scale)
+def operate(method: Laplace, operation: str, x: Tensor, count: Tensor, weights: Tensor) -> Linearised:
+    """For weights of 0 and 1."""
+    scores, counts = as_array(x), count.numpy().ravel()
+    inputs, options = (scores, counts, as_array(weights)), (steepness_option(method), operation == "log_top")
+    workers, thresholds = count_workers(len(scores), scores.size / 500), np.empty((len(scores), 4))
 
-
-def log_top(method: Laplace, operation: str, x: Tensor, count: Tensor, weights: Tensor) -> Linearised:
-    members = fill_padding(as_array(weights), as_array(count).ravel(), 0).sum(1).astype(np.int64)
-    workers, inputs, options = _prepare(method, x, count, members.repeat(len(x) // len(members)), 1.0)
-
-    def run(cotangent: Array) -> Tensor:
-        out = np.zeros_like(inputs[0])
-        _log_top(workers, (*inputs, cotangent), options, (out,))
+    def run(quartiles: Array, cotangent: Array) -> Tensor:
+        out = np.zeros(scores.shape, scores.dtype)
+        _top(workers, (*inputs, quartiles, cotangent), options, (out, thresholds))
         return torch.from_numpy(out)
 
-    return run(inputs[0][:0]), lambda cotangent: run(as_array(cotangent))
+    result = run(_with_quartiles_in_place(scores, counts) if method.follows_spread else scores, scores[:0])
+    return result, lambda cotangent: run(scores, as_array(cotangent))
 
 
-def top_k_loss(method: Laplace, lists: Packed, true: Tensor, k: int, scale: float) -> tuple[Tensor, Tensor]:
-    workers, inputs, options = _prepare(method, lists.x, lists.count, np.full(len(true), k, np.int64), scale)
-    losses, gradients = np.zeros(len(true), inputs[0].dtype), np.zeros(true.shape, inputs[0].dtype)
-    _top_k_loss(workers, (*inputs, np.flatnonzero(as_array(true))), options, (losses, gradients))
-    return torch.from_numpy(losses), torch.from_numpy(gradients)
+@Kernel
+def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: tuple, outputs: Arrays) -> None:
+    """`places` are those of the true classes in the flattened batch."""
+    (x, mask, weights, places), (k, steepness, standardise, scale) = inputs, options
+    (losses, gradients, declined), n, stop = outputs, x.shape[1], 0
+    rows, work = workspace(_RESULT, n, 0.0), workspace(MEASURED_ROWS, min(2 * k + 1, n), 0.0)
+    scores, shares, indices = rows[_SCORES], rows[_SHARES], workspace(2, n, 0)
+    for i in tasks_of(worker, workers, len(x)):
+        first, loss, push = stop, 0.0, 0.0
+        while stop < len(places) and places[stop] < (i + 1) * n:
+            first, stop = first + (places[stop] < i * n), stop + 1
+        count = read_row(x, mask, i, n, scores)
+        factor = factor_of(scores, n) if standardise else 1.0
+        for at in range(first, stop):
+            count = count if abs(scores[places[at] - i * n]) * factor <= np.finfo(x.dtype).max else -1
+        if count < 0:
+            declined[0] = True
+            return
+        if first == stop or k >= count:
+            losses[i] = 0
+            for j in range(n if len(gradients) else 0):
+                gradients[i, j] = 0
+            continue
+        threshold, mass = _find_threshold(rows, n, count, k, steepness * factor, work, indices)
+        for at in range(first, stop):
+            j = places[at] - i * n
+            log, slope = _log_membership(scores[j], threshold)
+            weight = weights[i, j] if len(weights) else 1.0
+            loss, push = loss - weight * log, push + weight * slope
+        share = scale / (stop - first)
+        losses[i] = loss * share
+        if len(gradients):
+            push *= share / mass
+            for j in range(n):
+                gradients[i, j] = shares[j] * push
+            for at in range(first, stop):
+                j = places[at] - i * n
+                weight = weights[i, j] if len(weights) else 1.0
+                gradients[i, j] = shares[j] * push - weight * share * _log_membership(scores[j], threshold)[1]
+
+
+def top_k_loss(method: Laplace, lists: Lists, k: int, request: Request) -> tuple[Tensor, Tensor] | None:
+    """Labels are flags. None for a NaN, +∞, or a true class at −∞; any other −∞ acts as padding does."""
+    scores, mask = as_array(lists[0]), optional_array(lists[2], np.bool_)
+    true = as_array(lists[1]) & mask if len(mask) else as_array(lists[1])
+    inputs = scores, mask, optional_array(request.weights, scores.dtype), true.ravel().nonzero()[0]
+    (batch, n), declined = scores.shape, np.zeros(1, np.bool_)
+    losses, gradients = (
+        np.empty(batch, scores.dtype),
+        np.empty((batch if request.order else 0, n), scores.dtype),
+    )
+    options = min(int(k), n), 1 / method.temperature, request.standardise, request.scale
+    _top_k_loss(count_workers(batch, batch * (n / 800 + 0.3)), inputs, options, (losses, gradients, declined))
+    return None if declined[0] else (torch.from_numpy(losses), torch.from_numpy(gradients))

@@ -1,15 +1,67 @@
 """Reads padded and labelled lists for the other kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from newton_losses._core.launcher import as_array, inline, jit
+from newton_losses._core.launcher import as_array, borrowing, inline, jit
 from newton_losses._core.simd import Array, Arrays
+from newton_losses._core.simd.lanes import WIDTH, zeros
 
 from .._padding import Packed
+
+
+@inline
+def vectors_for(count: int) -> int:
+    return (count + WIDTH - 1) // WIDTH
+
+
+@inline
+def workspace(rows: int, n: int, like: float) -> Array:
+    """Rows with room for a number at each gap of n items, in whole vectors."""
+    return zeros((rows, vectors_for(n + 1) * WIDTH), like)
+
+
+@borrowing
+def gather(source: Array, orders: Array, i: int, count: int, work: Array, row: int) -> None:
+    for q in range(count):
+        work[row, q] = source[i, orders[i, q]]
+
+
+@borrowing
+def scatter(work: Array, row: int, orders: Array, i: int, count: int, target: Array) -> None:
+    for q in range(count):
+        target[i, orders[i, q]] = work[row, q]
+
+
+@borrowing
+def read_row(x: Array, mask: Array, i: int, n: int, row: Array) -> int:
+    """Copy n scores of list i into whole vectors, with −∞ for padding. An empty mask means none.
+
+    Returns:
+        How many are finite, or −1 if one is NaN or +∞.
+    """
+    count = strays = 0
+    for j in range(n):
+        row[j] = score = x[i, j] if not len(mask) or mask[i, j] else -math.inf
+        count, strays = count + (score > -math.inf), strays + (not score < math.inf)
+    for j in range(n, vectors_for(n) * WIDTH):
+        row[j] = -math.inf
+    return -1 if strays else count
+
+
+def optional_array(x: Tensor | None, dtype: Any) -> Array:
+    """An empty array for None, so that one compiled kernel serves both."""
+    return np.empty((0, 0), dtype) if x is None else as_array(x)
+
+
+def as_float64(labels: Tensor) -> Array:
+    """A contiguous copy."""
+    labels = labels.float() if labels.dtype == torch.bfloat16 else labels
+    return labels.numpy(force=True).astype(np.float64, order="C")
 
 
 @inline
@@ -54,10 +106,26 @@ def pack(x: Tensor, mask: Tensor | None) -> Packed | None:
 
 def read_labels(labels: Tensor, mask: Tensor | None) -> Arrays:
     """Copies of the labels in float64 and of the mask, so that a later Hessian sees the same numbers."""
-    grades = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
-    real = np.empty(grades.shape, np.bool_)
+    real = np.empty(labels.shape, np.bool_)
     real[...] = True if mask is None else mask.numpy()
-    return grades.astype(np.float64, order="C"), real
+    return as_float64(labels), real
+
+
+@jit
+def _flag(classes: Array, flags: Array) -> bool:
+    for i, index in enumerate(classes):
+        if not 0 <= index < flags.shape[1]:
+            return False
+        flags[i, index] = True
+    return True
+
+
+def flags(classes: Tensor, shape: torch.Size, ignore_index: int) -> Tensor | None:
+    """None unless each list has a class index in range, and none is ignored."""
+    indices, found = as_array(classes).astype(np.int64, copy=False).ravel(), np.zeros(shape, np.bool_)
+    if (0 <= ignore_index < shape[-1] and ignore_index in indices) or not found.size:
+        return None
+    return torch.from_numpy(found) if _flag(indices, found.reshape(-1, shape[-1])) else None
 
 
 @inline

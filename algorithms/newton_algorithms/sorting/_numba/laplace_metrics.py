@@ -1,0 +1,139 @@
+"""The metric losses on Laplace's ranks and expectations, each list from its scores to its gradient at once."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from newton_losses._core.launcher import Kernel, borrowing, tasks_of
+from newton_losses._core.simd import Array, Arrays
+
+from .._methods import Laplace
+from .laplace_scans import VALUES, measure, steepness_option
+from .laplace_sums import (
+    ALL_ROWS,
+    GRADIENT,
+    PLACE_ROWS,
+    PUSHES,
+    RANK_ROWS,
+    RESULT,
+    WEIGHTS,
+    expectation_gradient,
+    expectations,
+    rank_gradient,
+    ranks,
+)
+from .lists import workspace
+from .metrics import (
+    AVERAGE_PRECISION,
+    DIRECT,
+    GAINS,
+    INDEX_ROWS,
+    ITEM_ROWS,
+    RECIPROCAL_RANK,
+    SCORES,
+    SLOPES,
+    SPEARMAN,
+    Options,
+    launch,
+    prepare,
+)
+
+_ITEM_AT = PLACE_ROWS  # one more row of `places`: the item at each position
+
+
+@borrowing
+def _keep_rivals(rows: Array, items: Array, count: int) -> tuple[int, int]:
+    """Drop all relevant items but the best, which takes over their slopes. Returns the length, and that item."""
+    best, kept, slope = count - 1, 0, 0.0
+    while not rows[GAINS, items[best]]:
+        best -= 1
+    best_item = items[best]
+    for q in range(count):
+        items[kept] = item = items[q]
+        kept += (q == best) | (rows[GAINS, item] == 0)
+        slope += rows[SLOPES, item]
+    rows[SLOPES, best_item] = slope
+    return kept, np.intp(best_item)
+
+
+@borrowing
+def _share_among_tied(rows: Array, n: int, best: int, amount: float) -> None:
+    """Relevant items that tie for best share its gradient, as under `amax`."""
+    tied = 0
+    for j in range(n):
+        tied += (rows[GAINS, j] > 0) & (rows[SCORES, j] == rows[SCORES, best])
+    for j in range(n if tied > 1 else 0):
+        if rows[GAINS, j] > 0 and rows[SCORES, j] == rows[SCORES, best]:
+            rows[DIRECT, j] += amount / tied - (amount if j == best else 0)
+
+
+@borrowing
+def _precisions(rows: Array, items: Array, count: int, steepness: float, work: Array, among: Array) -> float:
+    """Σ slope · precision, given the ranks in `work`. `among` is the workspace of the relevant items.
+
+    It leaves the derivatives by those ranks in `PUSHES`, and adds the rest of the gradient to `DIRECT`.
+    """
+    relevant, loss, positions = np.intp(0), 0.0, among[RANK_ROWS]
+    for q in range(count):
+        among[VALUES, relevant], positions[relevant] = work[VALUES, q], q
+        relevant += rows[GAINS, items[q]] > 0
+    steepness = measure(among, relevant, steepness)
+    ranks(among, relevant, 1.0)
+    for t in range(relevant):
+        q = int(positions[t])
+        place = count + 1 - work[RESULT, q]
+        rate, precision = work[PUSHES, q] / place, (relevant + 1 - among[RESULT, t]) / place
+        loss += work[PUSHES, q] * precision
+        work[PUSHES, q], among[PUSHES, t] = rate * precision, -rate
+    rank_gradient(among, relevant, steepness)
+    for t in range(relevant):
+        rows[DIRECT, items[int(positions[t])]] += among[GRADIENT, t]
+    return loss
+
+
+@Kernel
+def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, outputs: Arrays) -> None:
+    (x, orders, _, _, _, table, given), (losses, gradients, slopes, declined) = inputs, outputs
+    n, formula, scale = x.shape[1], options[0], options[3]
+    by_ranks = formula in (SPEARMAN, AVERAGE_PRECISION)
+    rows, indices = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0)
+    work, places = (
+        workspace(RANK_ROWS if by_ranks else ALL_ROWS, n, 0.0),
+        workspace(_ITEM_AT + 1, n, np.uintp(0)),
+    )
+    among, items = workspace(RANK_ROWS + 1, n if formula == AVERAGE_PRECISION else 0, 0.0), places[_ITEM_AT]
+    for i in tasks_of(worker, workers, len(x)):
+        count, factor, loss = prepare(inputs[:6], i, options, rows, indices)
+        if count < 0:
+            declined[0] = True
+            return
+        if not count:
+            continue
+        for q in range(count):
+            items[q] = orders[i, q]
+        count, best = _keep_rivals(rows, items, count) if formula == RECIPROCAL_RANK else (count, -1)
+        for q in range(count):
+            work[VALUES, q], work[PUSHES, q] = rows[SCORES, items[q]], rows[SLOPES, items[q]]
+        steepness = measure(work, count, given)
+        if by_ranks:
+            ranks(work, count, 1.0)
+            loss += _precisions(rows, items, count, given, work, among) if formula == AVERAGE_PRECISION else 0
+            rank_gradient(work, count, steepness)
+        else:
+            weights = table[0, n - count :]  # they depend on the place from the top alone
+            for r in range(count):
+                work[WEIGHTS, r] = weights[r]
+            expectation_gradient(work, places, count, expectations(work, places, count), steepness)
+        for q in range(count):
+            loss += 0 if formula == AVERAGE_PRECISION else work[PUSHES, q] * work[RESULT, q]
+            rows[DIRECT, items[q]] += work[GRADIENT, q]
+            if items[q] == best:
+                _share_among_tied(rows, n, best, work[GRADIENT, q])
+        losses[i] = loss * scale
+        for j in range(n):
+            gradients[i, j], slopes[i, j] = rows[DIRECT, j] * (factor * scale), rows[SLOPES, j] * scale
+
+
+def metric_loss(method: Laplace, *arguments: Any) -> tuple[Tensor, ...] | None:
+    return launch(_metric_loss, steepness_option(method), *arguments)
