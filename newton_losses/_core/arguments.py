@@ -30,8 +30,9 @@ def check_nonnegative(name: str, value: float) -> None:
         raise ValueError(f"{name} must be finite and at least 0; got {value!r}")
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not is_integer or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}")
 
 

@@ -61,7 +61,10 @@ class _Fused(torch.autograd.Function):
         if not differentiable and is_eager(cotangent):
             return ctx.pull_back(cotangent), None, None
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(ctx.definition(x), x, cotangent, create_graph=differentiable)
+            result = ctx.definition(x)
+            if not result.requires_grad:  # as the rank of a lone item does not
+                result = result + (x.nan_to_num() * 0).sum()
+            (gradient,) = torch.autograd.grad(result, x, cotangent, create_graph=differentiable)
         if differentiable:  # where the definition is piecewise linear, the derivative is zero, not unknown
             gradient = gradient + x.nan_to_num() * 0
         return gradient, None, None

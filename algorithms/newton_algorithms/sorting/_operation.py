@@ -66,11 +66,13 @@ class Operation:
     def _run(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if (lists := pack_finite(x, mask)) is None:
             return self._unpacked(x, mask)
-        if mask is None:
-            return self._sweep(lists, *self.weights(lists))
-        if (found := self.linearise(lists, *self.weights(lists))) is None:
-            return self._by_slots(x, mask)
-        return fused(x, found, lambda x: self._by_slots(x, mask))
+        weights = self.weights(lists)
+
+        def definition(x: Tensor) -> Tensor:
+            return self._definition(x, lists.count, weights) if mask is None else self._by_slots(x, mask)
+
+        found = self.linearise(lists, *weights)
+        return definition(x) if found is None else fused(x, found, definition)
 
     def _unpacked(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.name != "rank" or not is_eager(x) or (x.is_cpu and is_concrete(x)):
@@ -82,19 +84,21 @@ class Operation:
     def _by_slots(self, x: Tensor, mask: Tensor | None) -> Tensor:
         slots = Slots(x, mask)
         weights = () if self.weigh is None else (slots.weights(self.weigh),)
-        result = self._sweep(Packed(slots.lists.x, slots.lists.count), *weights)
-        return getattr(slots, self.name)(result, *weights)
-
-    def _sweep(self, lists: Packed, *weights: Tensor) -> Tensor:
-        """The operation on lists whose items need no moving."""
+        lists = Packed(slots.lists.x, slots.lists.count)  # `slots` moves the results back
 
         def definition(x: Tensor) -> Tensor:
-            check_memory(self.method, self.name, x, fused=False)
-            rows = [row.expand_as(x) for row in weights]
-            return getattr(self.method, self.name)(x, lists.count, *rows, *self.options)
+            return self._definition(x, lists.count, weights)
 
         found = self.linearise(lists, *weights) if is_concrete(lists.x) else None
-        return definition(lists.x) if found is None else fused(lists.x, found, definition)
+        result = definition(lists.x) if found is None else fused(lists.x, found, definition)
+        return getattr(slots, self.name)(result, *weights)
+
+    def _definition(self, x: Tensor, count: Tensor, weights: tuple[Tensor, ...]) -> Tensor:
+        """The method's own operation, on packed lists."""
+        check_memory(self.method, self.name, x, fused=False)
+        return getattr(self.method, self.name)(
+            x, count, *[row.expand_as(x) for row in weights], *self.options
+        )
 
 
 def _times(x: Tensor, factor: Tensor) -> Tensor:

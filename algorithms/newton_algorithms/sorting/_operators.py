@@ -161,12 +161,12 @@ def soft_topk(
     return _along(operation, x, False, mask, dim)
 
 
-def _levels(q: float | Tensor, like: Tensor) -> Tensor:
+def _levels(q: float | Tensor, like: Tensor) -> Tensor | float:
     """Check `soft_quantile`'s q. Off the CPU, looking would stall the device, so a bad one gives NaN."""
     if is_number(q):
         if not 0 <= q <= 1:
             raise ValueError(f"q must be from 0 to 1; got {q!r}")
-        return like.new_full((), float(q))
+        return float(q)
     check_real("q, unless a number,", q)
     levels = torch.as_tensor(q)
     if levels.ndim > 1:
@@ -175,6 +175,19 @@ def _levels(q: float | Tensor, like: Tensor) -> Tensor:
     if levels.is_cpu and is_concrete(levels) and not valid.all():
         raise ValueError(f"q must be from 0 to 1; got {levels[~valid][0].item()!r}")
     return torch.where(valid, levels, torch.nan).to(like)
+
+
+def _interpolate(values: Tensor, position: float, dim: int, keepdim: bool) -> Tensor:
+    """At the same position in every list, which takes a tenth of the operations."""
+    if (
+        abs(position - round(position)) <= torch.finfo(values.dtype).eps * position
+    ):  # a neighbour may be infinite
+        return values.narrow(dim, round(position), 1) if keepdim else values.select(dim, round(position))
+    low, share = divmod(position, 1)
+    mix = values.new_tensor([1 - share, share])
+    return (
+        values.narrow(dim, int(low), 2) * (mix if dim == -1 else mix.view(2, *[1] * (~dim % values.ndim)))
+    ).sum(dim, keepdim)
 
 
 def soft_quantile(
@@ -204,6 +217,10 @@ def soft_quantile(
     values = soft_sort(x, method, temperature=temperature, distribution=distribution, mask=mask, dim=dim)
     if x.shape[dim] == 0:
         raise ValueError(f"a quantile needs at least one item; got shape {tuple(x.shape)} and dim {dim}")
+    if isinstance(levels, float):
+        if mask is None and x.is_cpu and is_concrete(x):
+            return _interpolate(values, levels * (x.shape[dim] - 1), dim, keepdim).to(dtype)
+        levels = x.new_full((), levels)
     values, real = values.movedim(dim, -1), check_mask(mask, x)
     last = x.shape[dim] - 1 if real is None else (real.sum(dim).unsqueeze(-1) - 1).clamp(min=0)
     positions = (levels.reshape(-1) * last).expand(*values.shape[:-1], -1)

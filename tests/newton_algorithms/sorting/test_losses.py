@@ -175,7 +175,7 @@ def test_metric_kernels_equal_the_definition_for_grades_of_any_size(loss, scale)
 
 
 @pytest.mark.parametrize("make", [partial(NDCGLoss, k=4), SpearmanLoss])
-@pytest.mark.parametrize("method", ["neural_sort", "soft_sort", "projection"])
+@pytest.mark.parametrize("method", ["neural_sort", "soft_sort", "projection", "laplace"])
 @pytest.mark.parametrize(
     ("batch", "n", "temperature"), [(9, 1, 1.0), (9, 6, None), (45, 40, 0.3), (3, 9, 1e-4)]
 )

@@ -26,6 +26,11 @@ from .spread import standardising_factor
 
 _network = partial(operate, network_operator, comparators.plan)
 _softmax = partial(operate, softmax_operator, softmax_rows.plan)
+_ranking: dict[type, Callable[..., Any]] = {
+    Network: partial(ranking_loss, network_loss, comparators.plan),
+    Softmax: partial(ranking_loss, softmax_loss, softmax_rows.plan),
+    Laplace: laplace_loss.ranking_loss,
+}
 
 KERNELS: dict[Any, Callable[..., Any]] = {
     # A method's operations. They neither read padding nor write to it.
@@ -41,9 +46,11 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     "flags": flags,
     "standardising_factor": standardising_factor,
     "misplacement": metrics.misplacement,
-    (Network, "ranking_loss"): partial(ranking_loss, network_loss, comparators.plan),
-    (Softmax, "ranking_loss"): partial(ranking_loss, softmax_loss, softmax_rows.plan),
-    (Laplace, "ranking_loss"): laplace_loss.ranking_loss,
+    **{
+        (method, name): kernel
+        for method, kernel in _ranking.items()
+        for name in ("ranking_loss", "weighted_ranking_loss")
+    },
     (Laplace, "top_k_loss"): laplace_top.top_k_loss,
     (Laplace, "metric_loss"): laplace_metrics.metric_loss,
     "linear_metric": metrics.linear_metric,

@@ -1,5 +1,7 @@
 """Laplace ranks, expectations, sorted values and matrices. Given a cotangent, kernels write the gradient."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,11 +10,11 @@ from newton_losses._core.autograd import Linearised
 from newton_losses._core.launcher import Kernel, as_array, borrowing, count_workers, inline, tasks_of
 from newton_losses._core.simd import Array, Arrays, Vector
 from newton_losses._core.simd.dual import as_lanes
-from newton_losses._core.simd.elementary import absolute, total
+from newton_losses._core.simd.elementary import total, unguarded_exp
 from newton_losses._core.simd.lanes import constant, where
 
 from .._methods import Laplace
-from .laplace_scans import GAPS, VALUES, decay, measure, steepness_option
+from .laplace_scans import GAPS, VALUES, flush, measure, steepness_option
 from .laplace_sums import (
     ALL_ROWS,
     GAP_OF,
@@ -39,9 +41,12 @@ from .lists import gather, scatter, vectors_for, workspace
 from .order import argsort, fill_padding
 
 Options = tuple[float]  # as `steepness_option`
+Cut = tuple[int, float, float]  # a threshold's gap, and its factors for `_RISING` and `_FALLING`
 
-# The rows of a matrix's second workspace, which are by item.
-_POSITIONS, _HEIGHTS, _TAILS, _ROW, _SUMS, _MATRIX_ROWS = range(6)
+# The rows of a matrix's second workspace, which are by item. With h the height above some anchor, `_RISING` is
+# eʰ and `_FALLING` its inverse. So an entry takes a product and no exponential, while thresholds stay in reach.
+_POSITIONS, _HEIGHTS, _RISING, _FALLING, _TAILS, _ROW, _SUMS, _MATRIX_ROWS = range(8)
+_REACH = 100.0
 
 
 @Kernel
@@ -124,35 +129,41 @@ def _sorted(worker: int, workers: int, inputs: Arrays, options: Options, outputs
                 out[i, r] = work[VALUES, r] + work[RESULT, r]
 
 
+@borrowing
+def _anchor(by_item: Array, count: int, height: float) -> None:
+    for v in range(vectors_for(count)):
+        rising = unguarded_exp(
+            np.minimum(np.maximum(as_lanes(by_item[_HEIGHTS])[v] - height, -3 * _REACH), 3 * _REACH)
+        )
+        as_lanes(by_item[_RISING])[v], as_lanes(by_item[_FALLING])[v] = rising, 1 / rising
+
+
 @inline
-def _tails(work: Array, r: int, gap: int, positions: Vector, heights: Vector) -> Vector:
-    """F(bᵣ − u) of some items, less 1 for those below the threshold."""
-    is_below = positions < gap
-    distances = where(is_below, work[PUSHES, max(gap - 1, 0)] - heights, heights - work[PUSHES, gap])
-    return decay(absolute(distances)) * where(is_below, constant(work, -work[UNDER, r]), work[OVER, r])
+def _tails(by_item: Array, v: int, cut: Cut) -> Vector:
+    """The densities of a vector of items at a threshold."""
+    rising, falling = as_lanes(by_item[_RISING])[v], as_lanes(by_item[_FALLING])[v]
+    return flush(where(as_lanes(by_item[_POSITIONS])[v] < cut[0], rising * cut[1], falling * cut[2]))
 
 
-@borrowing
-def _matrix_row(work: Array, places: Array, count: int, r: int, by_item: Array) -> None:
-    """Row r − 1 of P. `_TAILS` holds those of the threshold before."""
-    before, gap, tails = np.intp(places[GAP_OF, r - 1]), np.intp(places[GAP_OF, r]), as_lanes(by_item[_TAILS])
+@inline
+def _matrix_row(by_item: Array, count: int, before: int, cut: Cut) -> None:
+    """The row of P under a threshold. `_TAILS` holds F(b − u) for the one `before`, less 1 for those below."""
+    tails = as_lanes(by_item[_TAILS])
     for v in range(vectors_for(count)):
-        positions = as_lanes(by_item[_POSITIONS])[v]
-        new = _tails(work, r, gap, positions, as_lanes(by_item[_HEIGHTS])[v])
-        is_inside = (positions >= before) & (positions < gap)
-        as_lanes(by_item[_ROW])[v], tails[v] = where(is_inside, constant(work, 1), 0) + (new - tails[v]), new
+        positions, new = as_lanes(by_item[_POSITIONS])[v], _tails(by_item, v, cut)
+        new, is_inside = where(positions < cut[0], 0 - new, new), (positions >= before) & (positions < cut[0])
+        as_lanes(by_item[_ROW])[v], tails[v] = where(is_inside, 1 + (new - tails[v]), new - tails[v]), new
 
 
-@borrowing
-def _pull_threshold(work: Array, places: Array, count: int, r: int, by_item: Array) -> None:
-    """Add to `_SUMS` the gradient, in temperatures, of the memberships above threshold r times `_ROW`."""
+@inline
+def _pull_threshold(by_item: Array, count: int, cut: Cut, per_mass: float) -> None:
+    """Add to `_SUMS` the gradient, in temperatures, of the memberships above a threshold times `_ROW`."""
     tails, row, sums = as_lanes(by_item[_TAILS]), as_lanes(by_item[_ROW]), as_lanes(by_item[_SUMS])
-    gap, pushes = np.intp(places[GAP_OF, r]), constant(work, 0)
+    pushes = constant(by_item, 0)
     for v in range(vectors_for(count)):
-        positions, heights = as_lanes(by_item[_POSITIONS])[v], as_lanes(by_item[_HEIGHTS])[v]
-        tails[v] = absolute(_tails(work, r, gap, positions, heights))
-        pushes += tails[v] * row[v]
-    mean = total(pushes) * work[PER_MASS, r]
+        tails[v] = tail = _tails(by_item, v, cut)
+        pushes += tail * row[v]
+    mean = total(pushes) * per_mass
     for v in range(vectors_for(count)):
         sums[v] += tails[v] * (row[v] - mean)
 
@@ -173,26 +184,38 @@ def _matrices(worker: int, workers: int, inputs: Arrays, options: Options, outpu
             by_item[_TAILS, j] = by_item[_ROW, j] = by_item[_SUMS, j] = 0
         for q in range(count):
             by_item[_POSITIONS, orders[i, q]], by_item[_HEIGHTS, orders[i, q]] = q, work[PUSHES, q]
-        if len(cotangent):
-            for r in range(1, count):
+        anchor = -math.inf
+        for r in range(count - (len(cotangent) > 0)):  # the threshold above row r
+            gap = np.intp(places[GAP_OF, r + 1])
+            under, over = orders[i, max(gap - 1, 0)], orders[i, min(gap, count - 1)]
+            if by_item[_HEIGHTS, over] > anchor + _REACH:
+                anchor = by_item[_HEIGHTS, over]
+                _anchor(by_item, count, anchor)
+            cut = (
+                gap,
+                work[UNDER, r + 1] * by_item[_FALLING, under],
+                work[OVER, r + 1] * by_item[_RISING, over],
+            )
+            if len(cotangent):
+                below, above = cotangent[i * n + r], cotangent[i * n + r + 1]
                 for j in range(count):
-                    by_item[_ROW, j] = np.float64(cotangent[i * n + r, j]) - cotangent[i * n + r - 1, j]
-                _pull_threshold(work, places, count, r, by_item)
-            for j in range(count):
-                out[i, j] = by_item[_SUMS, j] * steepness
-        else:
-            for r in range(count):
-                _matrix_row(work, places, count, r + 1, by_item)
+                    by_item[_ROW, j] = np.float64(above[j]) - below[j]
+                _pull_threshold(by_item, count, cut, work[PER_MASS, r + 1])
+            else:
+                _matrix_row(by_item, count, np.intp(places[GAP_OF, r]), cut)
+                row = out[i * n + r]
                 for j in range(count):
-                    out[i * n + r, j] = by_item[_ROW, j]
+                    row[j] = by_item[_ROW, j]
+        for j in range(count if len(cotangent) else 0):
+            out[i, j] = by_item[_SUMS, j] * steepness
 
 
-# Each with about how many nanoseconds it takes for an entry of its result.
+# Each with about how many nanoseconds it takes for an item.
 _KERNELS = {
     "rank": (_ranks, 5),
     "expectation": (_expectations, 12),
     "sort": (_sorted, 12),
-    "matrix": (_matrices, 1),
+    "matrix": (_matrices, 20),
 }
 
 
@@ -206,7 +229,7 @@ def operate(method: Laplace, operation: str, x: Tensor, count: Tensor, *weights:
     )
     (kernel, nanoseconds), options = _KERNELS[operation], (steepness_option(method),)
     result = np.zeros((batch, n, n) if operation == "matrix" else (batch, n), scores.dtype)
-    workers = count_workers(batch, result.size * nanoseconds / 1000)
+    workers = count_workers(batch, (scores.size * nanoseconds + result.size / 2) / 1000)
 
     def pull_back(cotangent: Tensor) -> Tensor:
         gradient = np.zeros((batch, n), scores.dtype)

@@ -22,6 +22,8 @@ from .lists import vectors_for
 # The rows that `measure` uses: the sorted scores, their gaps in temperatures, e^−gap, and `decayed_sums` of 1.
 VALUES, GAPS, DECAYS, LOWER, UPPER, MEASURED_ROWS = range(6)
 
+_LEAST_DECAY = math.exp(-WIDE_GAP)
+
 # A score, the offset from it in temperatures, 1/τ, and the distance to the nearest item.
 Threshold = tuple[float, float, float, float]
 
@@ -29,6 +31,12 @@ Threshold = tuple[float, float, float, float]
 def steepness_option(method: Laplace) -> float:
     """What `measure` takes."""
     return 0.0 if method.follows_spread else 1 / method.temperature
+
+
+@inline
+def flush(x: Vector) -> Vector:
+    """Zero where `decay` would give that."""
+    return where(x > _LEAST_DECAY, x, 0)
 
 
 @inline

@@ -19,7 +19,6 @@ from newton_losses._core.simd.polynomials import LN2
 
 from .._methods import Laplace
 from .._methods._distributions import LOG_ZERO
-from .._methods._laplace import WIDE_GAP
 from .._padding import Lists
 from .._request import Request
 from .laplace_scans import (
@@ -30,6 +29,7 @@ from .laplace_scans import (
     Threshold,
     decay,
     default_steepness,
+    flush,
     locate,
     margin,
     measure,
@@ -42,7 +42,6 @@ from .order import fill_padding, largest
 from .spread import factor_of
 
 _QUICKER_TO_SORT = 512  # than to select the quartiles, for lists up to this length
-_LEAST_SHARE = math.exp(-WIDE_GAP)
 
 _SCORES, _SHARES, _RESULT, _ROWS = range(4)  # by item
 
@@ -67,7 +66,7 @@ def _find_threshold(
         shares[v] = constant(work, 0)
     factor = math.exp(threshold[3] - abs(margin(lowest, threshold)))
     for v in range(vectors_for(n)):
-        shares[v] = share = where(shares[v] * factor > _LEAST_SHARE, shares[v] * factor, 0)
+        shares[v] = share = flush(shares[v] * factor)
         sums += share
     for v in hits:
         shares[v] = share = share_of(scores[v], threshold)
@@ -105,7 +104,9 @@ def _pull_back(rows: Array, count: int, threshold: Threshold, logs: bool) -> Non
         if rows[_RESULT, j] != 0:
             rows[_RESULT, j] *= _log_membership(rows[_SCORES, j], threshold)[1]
     for v in range(vectors_for(count)):
-        pushes[v] = push = where(scores[v] > -math.inf, pushes[v] if logs else pushes[v] * shares[v] * slope, 0)
+        pushes[v] = push = where(
+            scores[v] > -math.inf, pushes[v] if logs else pushes[v] * shares[v] * slope, 0
+        )
         sums += push
     moved = total(sums) / mass
     for v in range(vectors_for(count)):

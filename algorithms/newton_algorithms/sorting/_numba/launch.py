@@ -15,7 +15,7 @@ from newton_losses._core.simd import Array
 from .._memory import check_memory
 from .._methods import Method
 from .._padding import Lists
-from .lists import read_labels
+from .lists import item_weights, read_labels
 
 OPERATIONS = {name: code for code, name in enumerate(("matrix", "sort", "expectation", "log_top"))}
 MATRIX, SORT, EXPECTATION, LOG_TOP = OPERATIONS.values()
@@ -34,7 +34,7 @@ def operate(
     workers, options = plan(method, scores, rows, extended)
     options, saved = (OPERATIONS[operation], *options), np.empty((batch, 2, n), dtype)
     rank_weights = as_array(weights[0]) if weights else scores
-    lists = scores.astype(dtype, copy=False), as_array(count), rank_weights.astype(dtype, copy=False)
+    lists = scores.astype(dtype, copy=False), count.numpy(), rank_weights.astype(dtype, copy=False)
 
     def run(cotangent: Array, shape: tuple[int, ...]) -> Tensor:
         out = np.zeros(shape, dtype)
@@ -46,21 +46,31 @@ def operate(
 
 
 def ranking_loss(
-    kernel: Kernel, plan: Plan, method: Method, lists: Lists, gradient: bool, scale: float
+    kernel: Kernel, plan: Plan, method: Method, lists: Lists, gradient: bool, scale: float, *weights: Tensor
 ) -> tuple:
+    """With weights for the items it has no Hessian."""
     (scores, labels, mask), (batch, n) = lists, lists[0].shape
     check_memory(method, "loss", scores, fused=True)
-    counts = np.empty(batch, np.int64)
-    arrays = as_array(scores).copy(), *read_labels(labels, mask), counts
+    counts, copy = np.empty(batch, np.int64), scores.numpy(force=True).copy()
+    arrays = copy, *read_labels(labels, mask), counts, item_weights(weights, copy)
 
     def run(inputs: tuple[Array, ...], m: int, extended: bool = False) -> tuple[Array, Array, Array]:
         """The losses, their gradients, and an m×m matrix that plus its transpose is Σ wH."""
         workers, options = plan(method, inputs[0], n + m * n, extended)
-        x = inputs[0].astype(np.float64) if extended else inputs[0]
+        x, by_item = (
+            (inputs[0].astype(np.float64), inputs[4].astype(np.float64))
+            if extended
+            else (inputs[0], inputs[4])
+        )
         losses, gradients = np.empty(len(x), x.dtype), np.zeros(x.shape, x.dtype)
         halves = np.zeros((workers, m, m))
-        kernel(workers, (x, *inputs[1:]), (gradient, scale, *options), (losses, gradients, halves))
-        if not extended and not math.isfinite(losses.max()) and (lost := np.isinf(losses)).any():
+        kernel(
+            workers,
+            (x, *inputs[1:4], by_item, inputs[5]),
+            (gradient, scale, *options),
+            (losses, gradients, halves),
+        )
+        if not extended and not math.isfinite(losses[losses.argmax()]) and (lost := np.isinf(losses)).any():
             losses[lost], gradients[lost], redone = run(tuple(array[lost] for array in inputs), m, True)
             halves[0] += redone.sum(0)
         return losses, gradients, halves
@@ -73,4 +83,9 @@ def ranking_loss(
         return torch.from_numpy((half + half.T).astype(losses.dtype))
 
     losses, gradients, _ = run((*arrays, np.empty(batch)), 0)
-    return torch.from_numpy(losses), torch.from_numpy(gradients), hessian_sum, torch.from_numpy(counts)
+    return (
+        torch.from_numpy(losses),
+        torch.from_numpy(gradients),
+        None if weights else hessian_sum,
+        torch.from_numpy(counts),
+    )

@@ -1,6 +1,7 @@
 """Reads padded and labelled lists for the other kernels."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -86,21 +87,25 @@ def _pack(x: Array, mask: Array, packed: Array, counts: Array, items: Array) -> 
 
 
 @jit
-def _count_if_finite(x: Array, counts: Array) -> bool:
-    counts[:], strays = x.shape[1], 0
-    scores = x.ravel()
+def _is_finite(x: Array) -> bool:
+    scores, strays = x.ravel(), 0
     for j in range(len(scores)):  # by index, or the loop is not vectorised
         strays += not abs(scores[j]) < math.inf
     return strays == 0
 
 
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)  # a later call may need a gradient
+def _full_counts(shape: tuple[int, ...]) -> Tensor:
+    return torch.from_numpy(np.full((shape[0], 1), shape[1], np.int64))
+
+
 def pack(x: Tensor, mask: Tensor | None) -> Packed | None:
     """None unless the scores of all real items are finite."""
     scores = as_array(x)
-    counts = np.empty((len(scores), 1), np.int64)
     if mask is None:
-        return Packed(x, torch.from_numpy(counts)) if _count_if_finite(scores, counts) else None
-    arrays = np.empty_like(scores), counts, np.empty(scores.shape, np.int64)
+        return Packed(x, _full_counts(scores.shape)) if _is_finite(scores) else None
+    arrays = np.empty_like(scores), np.empty((len(scores), 1), np.int64), np.empty(scores.shape, np.int64)
     return Packed(*map(torch.from_numpy, arrays)) if _pack(scores, as_array(mask), *arrays) else None
 
 
@@ -135,7 +140,7 @@ def find_groups(lists: Arrays, i: int, items: Array, groups: Array, scratch: Arr
     Returns:
         The list's length; 0 if it has only one label; −1 if it holds a NaN, which then fills its gradient.
     """
-    x, labels, mask, counts, _ = lists
+    x, labels, mask, counts = lists[:4]
     counts[i] = count = _pack_list(x, mask, i, items)
     unknown = graded = False
     for j in range(count):
@@ -150,3 +155,20 @@ def find_groups(lists: Arrays, i: int, items: Array, groups: Array, scratch: Arr
     for j in range(count if unknown else 0):
         gradients[i, items[j]] = math.nan
     return -1 if unknown else count if graded else 0
+
+
+@borrowing
+def weigh_groups(weights: Array, items: Array, groups: Array, count: int, means: Array) -> None:
+    """The mean weight of each group that `find_groups` has named."""
+    for g in range(count):
+        means[g] = 0
+    for j in range(count):
+        size = 0
+        for k in range(count):
+            size += groups[k] == groups[j]
+        means[groups[j]] += weights[items[j]] / size
+
+
+def item_weights(weights: tuple[Tensor, ...], scores: Array) -> Array:
+    """With no columns if there are none."""
+    return as_array(weights[0]) if weights else np.empty((len(scores), 0), scores.dtype)

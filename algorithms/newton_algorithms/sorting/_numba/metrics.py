@@ -78,7 +78,9 @@ def linearise(
         strays += not ((label >= lowest) & (label <= highest))
     if strays:
         return math.nan, 0.0
-    least = order_real_items(gains, rows[SCORES], n, indices[_KEYS], items)  # how many items have the lowest label
+    least = order_real_items(
+        gains, rows[SCORES], n, indices[_KEYS], items
+    )  # how many items have the lowest label
     if least == count and (formula < RECALL or not count or not gains[items[0]]):
         return 0.0, 0.0
     if formula in (NDCG, SPEARMAN):

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from newton_losses._core.launcher import Kernel, helper, inline
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
-from newton_losses._core.simd.elementary import negative_log
+from newton_losses._core.simd.elementary import log, negative_log
 from newton_losses._core.simd.extended import lift, log_of, one_like, plain, underflowed
 from newton_losses._core.simd.lanes import WIDTH, constant, lane, where, with_lane, zeros
 
 from .comparators import FIRST, HIGH, LOW, STOP, Tape, carry, carry_back, compare, new_tape, pull_back
-from .lists import find_groups
+from .lists import find_groups, weigh_groups
 
 _DOMINANT = 0.75
 
@@ -27,6 +27,15 @@ class _Rows(NamedTuple):
     dominant: Vectors
     on_target: Vectors
     rest: Vectors  # all but the dominant wrong group's
+    weights: Vectors  # by group, or empty
+
+
+@inline
+def _weight_of(groups: Vector, weights: Vectors) -> Vector:
+    found = groups * 0
+    for g in range(len(weights)):
+        found = where(groups == g, weights[g], found)
+    return found
 
 
 @inline
@@ -42,8 +51,8 @@ def _sum_rows(
 ) -> Vector:
     """Fill `rows`. Returns the sum of the cross-entropies: infinite where a mass has underflowed."""
     n, zero = len(groups), count * 0
-    nothing = lift(zero, one)
-    target, dominant, on_target, rest = rows
+    nothing, loss = lift(zero, one), zero
+    target, dominant, on_target, rest, weights = rows
     column, missed, complement, any_wrong = zeros(n, one), zeros(n, zero), zeros(n, zero), zeros(n, zero)
     for r in range(n):
         dominant[r], on_target[r], rest[r], complement[r] = zero - 1, one, nothing, zero + 1
@@ -60,12 +69,16 @@ def _sum_rows(
             missed[r] += wrong
             any_wrong[r] += wrong * (1 - any_wrong[r])
             complement[r] *= where(dominates, 1, 1 - wrong)
-    loss = zero
+            if len(weights):  # then the complements cannot share one logarithm
+                loss += weights[g] * where(dominates, 0, negative_log(log(1 - wrong), wrong))
+                any_wrong[r], complement[r] = zero + 1, zero + 1
     for r in range(n):
         rest[r] = where(dominant[r] < 0, one, rest[r])
-        row = negative_log(log_of(on_target[r]), missed[r])
-        row += negative_log(log_of(rest[r] * lift(complement[r], one)), any_wrong[r])
-        loss += where(underflowed(on_target[r]), math.inf, row)
+        hit = negative_log(log_of(on_target[r]), missed[r])
+        miss = negative_log(log_of(rest[r] * lift(complement[r], one)), any_wrong[r])
+        if len(weights):
+            hit, miss = hit * _weight_of(target[r], weights), miss * _weight_of(dominant[r], weights)
+        loss += where(underflowed(on_target[r]), math.inf, hit + miss)
     return loss
 
 
@@ -135,7 +148,7 @@ def _differentiate(
     """Fill the gradient and, unless `half` is empty, a matrix that plus its transpose is the Hessian."""
     n, m, size, zero = len(groups), len(half), len(wiring), groups[0] * 0
     nothing = lift(zero, one)
-    target, dominant, on_target, rest = rows
+    target, dominant, on_target, rest, weights = rows
     column, rates, returned = zeros(n, one), zeros(n, one), zeros(size, one)
     gaps, crossed, factors = zeros((size, m), zero), zeros((size, m), zero), zeros((m, m + m % 2), zero)
     tangents, rest_tangents = zeros((m, m), one), zeros((m, m + m % 2), zero)
@@ -143,6 +156,8 @@ def _differentiate(
         _gap_tangents(wiring, tape, gaps, zero)
     for r in range(n):
         on_target[r], rest[r] = nothing - one / on_target[r], where(dominant[r] < 0, nothing, one / rest[r])
+        if len(weights):
+            rest[r] = rest[r] * lift(_weight_of(dominant[r], weights), one)
     for g in range(n):
         _start(column, groups, g, one)
         carry(column, wiring, tape, carried)
@@ -150,6 +165,8 @@ def _differentiate(
             dominates = dominant[r] == g
             wrong = where(dominates, nothing, lift(1 / (1 - plain(column[r])), one))
             rates[r] = where(target[r] == g, on_target[r], wrong)
+            if len(weights):
+                rates[r] = rates[r] * lift(weights[g], one)
             column[r] = rates[r] - where(dominates, nothing, rest[r])
         carry_back(column, wiring, tape, carried, returned)
         if m:
@@ -185,7 +202,7 @@ def network_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
     n, m, zero = scores.shape[1], halves.shape[1], constant(scores, 0)
     one = one_like(zero, extended)
     tape, carried = new_tape(len(wiring), zero, one), zeros(len(wiring), one)
-    rows = _Rows(zeros(n, zero), zeros(n, zero), zeros(n, one), zeros(n, one))
+    rows = _Rows(zeros(n, zero), zeros(n, zero), zeros(n, one), zeros(n, one), zeros(lists[4].shape[1], zero))
     items, lower, scratch = zeros((WIDTH, n), 0), zeros(n, 0), zeros(n, 0.0)
     values, groups = zeros(n, zero), zeros(n, zero)
     for first in range(worker * WIDTH, len(scores), workers * WIDTH):
@@ -199,6 +216,10 @@ def network_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
             for w in range(length):
                 values[w] = with_lane(values[w], at, scores[i, items[at, w]])
                 groups[w] = with_lane(groups[w], at, lower[w])
+            if len(rows.weights):
+                weigh_groups(lists[4][i], items[at], lower, length, scratch)
+                for g in range(n):
+                    rows.weights[g] = with_lane(rows.weights[g], at, scratch[g] if g < length else 0.0)
         for r in range(n):
             target = rows.target[r - 1] if r else zero
             for w in range(n):

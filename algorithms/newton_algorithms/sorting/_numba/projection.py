@@ -75,7 +75,7 @@ def _backward(worker: int, workers: int, inputs: Arrays, options: Options, outpu
 
 
 def operate(method: Projection, operation: str, x: Tensor, count: Tensor, *weights: Tensor) -> Linearised:
-    scores, counts, (batch, n) = as_array(x), as_array(count).ravel(), x.shape
+    scores, counts, (batch, n) = as_array(x), count.numpy().ravel(), x.shape
     inputs = argsort(fill_padding(scores, counts)), counts, as_array(weights[0]) if weights else scores
     options = operation == "sort", 1 / method.temperature, method.per_item
     starts = np.empty((batch, n + 1), np.intp)

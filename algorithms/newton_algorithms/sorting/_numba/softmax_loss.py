@@ -15,7 +15,7 @@ from newton_losses._core.simd import Array, Arrays, Vector, Vectors
 from newton_losses._core.simd.elementary import exp, log, negative_log, total
 from newton_losses._core.simd.lanes import WIDTH, constant, where, zeros
 
-from .lists import find_groups
+from .lists import find_groups, weigh_groups
 from .softmax_rows import add_by_gap, flush_to_items, gap_weights, ranks_from, softmax, sort_list
 
 
@@ -54,9 +54,9 @@ def _condition(
 
 @helper
 def _row_loss(
-    costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row
+    costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row, weights: Array
 ) -> Vector:
-    """Fill `row` from its probabilities, and return the sum of its cross-entropies."""
+    """Fill `row` from its probabilities, and return the sum of its cross-entropies. `weights` may be empty."""
     p, right, rest, gradient, inverse, odds = row
     target = likeliest = zero = ranks * 0
     for j in range(count):
@@ -65,23 +65,32 @@ def _row_loss(
         odds[j] = zero
     dominant, log_partition = where(likeliest == target, -1, likeliest), log(partition)
     log_sum, left_out = _condition(costs, p, groups, count, target, np.bool_(True), right)
-    loss = negative_log(log_sum - log_partition, left_out)
+    hit = negative_log(log_sum - log_partition, left_out)
     log_sum, left_out = _condition(costs, p, groups, count, dominant, np.bool_(False), rest)
-    loss += negative_log(log_sum - log_partition, left_out)
+    miss = negative_log(log_sum - log_partition, left_out)
     for j in range(count):
         odds[groups[j]] += p[j]
-    complement, any_wrong, all_odds = zero + 1, zero, zero
+    complement, any_wrong, all_odds, others = zero + 1, zero, zero, zero
+    of_target = of_likeliest = zero + 1
     for g in range(count):
         special = (target == g) | (likeliest == g)
         mass = where(special, 0, odds[g])
         inverse[g] = where(special, 0, 1 / (1 - mass))
+        if len(weights):  # then the complements cannot share one logarithm
+            of_target, of_likeliest = (
+                where(target == g, weights[g], of_target),
+                where(likeliest == g, weights[g], of_likeliest),
+            )
+            others += weights[g] * negative_log(log(1 - mass), mass)
+            inverse[g] *= weights[g]
+        else:
+            any_wrong += mass * complement
+            complement *= 1 - mass
         odds[g] = mass * inverse[g]
-        any_wrong += mass * complement
-        complement *= 1 - mass
         all_odds += odds[g]
     for j in range(count):
-        gradient[j] = right[j] + rest[j] + p[j] * (inverse[groups[j]] - all_odds)
-    return loss + negative_log(log(complement), any_wrong)
+        gradient[j] = of_target * right[j] + of_likeliest * rest[j] + p[j] * (inverse[groups[j]] - all_odds)
+    return of_target * hit + of_likeliest * miss + others + negative_log(log(complement), any_wrong)
 
 
 @helper
@@ -120,9 +129,11 @@ def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
     costs, by_group, product = zeros(n, zero), zeros(n, zero), zeros(n, zero)
     by_gap, by_gaps = zeros(n, zero), zeros((m, m), zero)
     found, lower, items, groups = zeros(n, 0), zeros(n, 0), zeros(n, 0), zeros(n, np.uintp(0))
-    values, gaps = zeros(n, 0.0), zeros(n, scores[0, 0])
+    values, gaps, by_label = zeros(n, 0.0), zeros(n, scores[0, 0]), zeros(lists[4].shape[1], 0.0)
     for i in tasks_of(worker, workers, len(scores)):
         count = find_groups(lists, i, found, lower, values, gradients)
+        if len(by_label):
+            weigh_groups(lists[4][i], found, lower, count, by_label)
         for j in range(count):
             values[j] = scores[i, found[j]]
         sort_list(values, count, steepness, items, gaps)
@@ -132,7 +143,7 @@ def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
         for first in range(0, count, WIDTH):
             ranks, new = ranks_from(first, count, zero)
             partition = softmax(gaps, 0, count, ranks, growth, costs, row.p)
-            loss += where(new, _row_loss(costs, partition, groups, count, ranks, row), 0)
+            loss += where(new, _row_loss(costs, partition, groups, count, ranks, row, by_label), 0)
             add_by_gap(row.gradient, 0, count, ranks, new, growth, by_gap)
             for t in curved_gaps:
                 above, below = gap_weights(ranks, t, growth)
