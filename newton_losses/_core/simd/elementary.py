@@ -87,6 +87,12 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def exp_of_minus(x: Vector) -> Vector:
+    """e⁻ˣ for x ≥ 0, in fewer steps than `exp`. At the bound the exponent's bits are 0, and so is the result."""
+    return unguarded_exp(0 - np.minimum(x, _bias(x) * LN2))
+
+
+@inline
 def arctan(x: Vector) -> Vector:
     """For x in [0, 1]."""
     return x * _arctan_ratio(2 * x * x - 1)

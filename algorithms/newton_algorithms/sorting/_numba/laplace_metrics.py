@@ -1,5 +1,6 @@
 """The metric losses on Laplace's ranks and expectations, each list from its scores to its gradient at once."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from newton_losses._core.launcher import Kernel, borrowing, tasks_of
 from newton_losses._core.simd import Array, Arrays
 
 from .._methods import Laplace
-from .laplace_scans import VALUES, measure, steepness_option
+from . import laplace_top as top_k
+from .laplace_scans import MEASURED_ROWS, VALUES, measure, steepness_option
 from .laplace_sums import (
     ALL_ROWS,
     GRADIENT,
@@ -26,6 +28,7 @@ from .laplace_sums import (
 from .lists import workspace
 from .metrics import (
     AVERAGE_PRECISION,
+    BY_MERIT,
     DIRECT,
     GAINS,
     INDEX_ROWS,
@@ -35,9 +38,12 @@ from .metrics import (
     SLOPES,
     SPEARMAN,
     Options,
+    finish,
     launch,
+    misplace,
     prepare,
 )
+from .order import largest, order_real_items
 
 _ITEM_AT = PLACE_ROWS  # one more row of `places`: the item at each position
 
@@ -94,8 +100,7 @@ def _precisions(rows: Array, items: Array, count: int, steepness: float, work: A
 
 @Kernel
 def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, outputs: Arrays) -> None:
-    (x, orders, _, _, _, table, given), (losses, gradients, slopes, declined) = inputs, outputs
-    n, formula, scale = x.shape[1], options[0], options[3]
+    (x, _, _, _, table, orders, given), n, formula = inputs, inputs[0].shape[1], options[0]
     by_ranks = formula in (SPEARMAN, AVERAGE_PRECISION)
     rows, indices = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0)
     work, places = (
@@ -104,12 +109,13 @@ def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, out
     )
     among, items = workspace(RANK_ROWS + 1, n if formula == AVERAGE_PRECISION else 0, 0.0), places[_ITEM_AT]
     for i in tasks_of(worker, workers, len(x)):
-        count, factor, loss = prepare(inputs[:6], i, options, rows, indices)
+        count, least, factor, loss, rate = prepare(inputs[:5], i, options, rows, indices)
         if count < 0:
-            declined[0] = True
+            outputs[3][0] = True
             return
         if not count:
             continue
+        loss += misplace(rows, indices, orders[i], count, least, rate)
         for q in range(count):
             items[q] = orders[i, q]
         count, best = _keep_rivals(rows, items, count) if formula == RECIPROCAL_RANK else (count, -1)
@@ -130,10 +136,50 @@ def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, out
             rows[DIRECT, items[q]] += work[GRADIENT, q]
             if items[q] == best:
                 _share_among_tied(rows, n, best, work[GRADIENT, q])
-        losses[i] = loss * scale
-        for j in range(n):
-            gradients[i, j], slopes[i, j] = rows[DIRECT, j] * (factor * scale), rows[SLOPES, j] * scale
+        finish(rows, i, loss, factor, options[3], outputs)
 
 
-def metric_loss(method: Laplace, *arguments: Any) -> tuple[Tensor, ...] | None:
-    return launch(_metric_loss, steepness_option(method), *arguments)
+@Kernel
+def _recall_loss(worker: int, workers: int, inputs: tuple, options: Options, outputs: Arrays) -> None:
+    """It has one threshold, so it sorts only the best scores."""
+    x, table, steepness = inputs[0], inputs[4], inputs[6]
+    n, k = x.shape[1], 0
+    for r in range(n):
+        k += table[0, r] > 0
+    rows, indices, spare = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0), workspace(2, n, 0)
+    top, work = workspace(top_k.ROWS, n, 0.0), workspace(MEASURED_ROWS, min(2 * k + 1, n), 0.0)
+    scores, scratch = rows[SCORES], top[top_k.SHARES]
+    for i in tasks_of(worker, workers, len(x)):
+        count, least, factor, loss, rate = prepare(inputs[:5], i, options, rows, indices)
+        if count < 0:
+            outputs[3][0] = True
+            return
+        if not count:
+            continue
+        if least < count:
+            largest(scores, n, count - least, spare[0], spare[1], scratch)
+            cut = scratch[0]
+            for j in range(n):
+                scratch[j] = scores[j] if scores[j] >= cut else -math.inf
+            order_real_items(scratch, scores, n, spare[0], spare[1])
+            loss += misplace(rows, indices, spare[1].view(np.uint64), count, least, rate)
+        if k < count:
+            for j in range(top.shape[1]):
+                top[top_k.SCORES, j], top[top_k.RESULT, j] = scores[j], rows[SLOPES, j]
+            threshold, mass = top_k.find_threshold(top, n, count, k, steepness, work, spare)
+            top_k.pull_back(top, n, threshold, mass, np.bool_(False))
+            for j in range(n):
+                rows[DIRECT, j] += top[top_k.RESULT, j]
+            top_k.memberships(top, n, threshold, np.bool_(False))
+        for item in indices[BY_MERIT, :count][::-1]:
+            if not rows[SLOPES, item]:
+                break
+            loss += rows[SLOPES, item] * (top[top_k.RESULT, item] if k < count else 1)
+        finish(rows, i, loss, factor, options[3], outputs)
+
+
+def metric_loss(method: Laplace, formula: str, *arguments: Any) -> tuple[Tensor, ...] | None:
+    sorts = formula != "recall" or method.follows_spread
+    return launch(
+        _metric_loss if sorts else _recall_loss, steepness_option(method), sorts, formula, *arguments
+    )

@@ -41,18 +41,18 @@ from .lists import optional_array, read_row, vectors_for, workspace
 from .order import fill_padding, largest
 from .spread import factor_of
 
-_QUICKER_TO_SORT = 512  # than to select the quartiles, for lists up to this length
+_QUICKER_TO_SORT = 2000  # than to select the quartiles, for lists up to this length
 
-_SCORES, _SHARES, _RESULT, _ROWS = range(4)  # by item
+SCORES, SHARES, RESULT, ROWS = range(4)  # by item
 
 
 @borrowing
-def _find_threshold(
+def find_threshold(
     rows: Array, n: int, count: int, k: int, steepness: float, work: Array, indices: Array
 ) -> tuple[Threshold, float]:
     """And what `share_threshold` gives. `count` of the n scores are finite, and the others −∞."""
-    scores, shares, best = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), min(2 * k + 1, count)
-    hits = indices[1, : largest(rows[_SCORES], n, best, indices[0], indices[1], work[VALUES])]
+    scores, shares, best = as_lanes(rows[SCORES]), as_lanes(rows[SHARES]), min(2 * k + 1, count)
+    hits = indices[1, : largest(rows[SCORES], n, best, indices[0], indices[1], work[VALUES])]
     measure(work, best, steepness)
     lowest, masses, sums = work[VALUES, 0], constant(work, 0), constant(work, 0)
     for v in range(vectors_for(n)):
@@ -85,24 +85,23 @@ def _log_membership(score: float, threshold: Threshold) -> tuple[float, float]:
 
 
 @borrowing
-def _memberships(rows: Array, count: int, threshold: Threshold, logs: bool) -> None:
-    scores, shares, peak = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), math.exp(-threshold[3]) / 2
+def memberships(rows: Array, count: int, threshold: Threshold, logs: bool) -> None:
+    scores, shares, peak = as_lanes(rows[SCORES]), as_lanes(rows[SHARES]), math.exp(-threshold[3]) / 2
     for j in range(count if logs else 0):
-        rows[_RESULT, j] = _log_membership(rows[_SCORES, j], threshold)[0]
+        rows[RESULT, j] = _log_membership(rows[SCORES, j], threshold)[0]
     for v in range(0 if logs else vectors_for(count)):
         tails = shares[v] * peak
-        as_lanes(rows[_RESULT])[v] = where(margin(scores[v], threshold) > 0, 1 - tails, tails)
+        as_lanes(rows[RESULT])[v] = where(margin(scores[v], threshold) > 0, 1 - tails, tails)
 
 
 @borrowing
-def _pull_back(rows: Array, count: int, threshold: Threshold, logs: bool) -> None:
-    """Turn the cotangent in `_RESULT` into the gradient."""
-    scores, shares, pushes = as_lanes(rows[_SCORES]), as_lanes(rows[_SHARES]), as_lanes(rows[_RESULT])
-    mass = share_threshold(rows[_SCORES], count, threshold, rows[_SHARES])
+def pull_back(rows: Array, count: int, threshold: Threshold, mass: float, logs: bool) -> None:
+    """Turn the cotangent in `RESULT` into the gradient, given the `SHARES` and their sum."""
+    scores, shares, pushes = as_lanes(rows[SCORES]), as_lanes(rows[SHARES]), as_lanes(rows[RESULT])
     slope, sums = math.exp(-threshold[3]) / 2 * threshold[2], constant(rows, 0)
     for j in range(count if logs else 0):
-        if rows[_RESULT, j] != 0:
-            rows[_RESULT, j] *= _log_membership(rows[_SCORES, j], threshold)[1]
+        if rows[RESULT, j] != 0:
+            rows[RESULT, j] *= _log_membership(rows[SCORES, j], threshold)[1]
     for v in range(vectors_for(count)):
         pushes[v] = push = where(
             scores[v] > -math.inf, pushes[v] if logs else pushes[v] * shares[v] * slope, 0
@@ -118,7 +117,7 @@ def _top(worker: int, workers: int, inputs: Arrays, options: tuple[float, bool],
     """Given a cotangent, it writes the gradient, from the thresholds that it found before."""
     (x, counts, weights, quartiles, cotangent), (steepness, logs), (out, saved) = inputs, options, outputs
     rows, backward, no_mask = (
-        workspace(_ROWS, x.shape[1], 0.0),
+        workspace(ROWS, x.shape[1], 0.0),
         len(cotangent) > 0,
         zeros((0, 0), np.bool_(0)),
     )
@@ -131,20 +130,23 @@ def _top(worker: int, workers: int, inputs: Arrays, options: tuple[float, bool],
             for j in range(0 if backward else count):
                 out[i, j] = (0 if k else LOG_ZERO) if logs else k > 0
             continue
-        read_row(x, no_mask, i, count, rows[_SCORES])
+        read_row(x, no_mask, i, count, rows[SCORES])
         if backward:
             for j in range(count):
-                rows[_RESULT, j] = cotangent[i, j]
-            _pull_back(rows, count, (saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3]), logs)
+                rows[RESULT, j] = cotangent[i, j]
+            threshold = saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3]
+            pull_back(
+                rows, count, threshold, share_threshold(rows[SCORES], count, threshold, rows[SHARES]), logs
+            )
         else:
             if work.shape[1] <= min(2 * k + 1, count):
                 work = workspace(MEASURED_ROWS, 2 * k + 1, 0.0)
             rate = steepness if steepness else default_steepness(quartiles[i], count)
-            threshold = _find_threshold(rows, count, count, k, rate, work, indices)[0]
+            threshold = find_threshold(rows, count, count, k, rate, work, indices)[0]
             saved[i, 0], saved[i, 1], saved[i, 2], saved[i, 3] = threshold
-            _memberships(rows, count, threshold, logs)
+            memberships(rows, count, threshold, logs)
         for j in range(count):
-            out[i, j] = rows[_RESULT, j]
+            out[i, j] = rows[RESULT, j]
 
 
 def _with_quartiles_in_place(scores: Array, counts: Array) -> Array:
@@ -176,8 +178,8 @@ def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: tuple, outpu
     """`places` are those of the true classes in the flattened batch."""
     (x, mask, weights, places), (k, steepness, standardise, scale) = inputs, options
     (losses, gradients, declined), n, stop = outputs, x.shape[1], 0
-    rows, work = workspace(_RESULT, n, 0.0), workspace(MEASURED_ROWS, min(2 * k + 1, n), 0.0)
-    scores, shares, indices = rows[_SCORES], rows[_SHARES], workspace(2, n, 0)
+    rows, work = workspace(RESULT, n, 0.0), workspace(MEASURED_ROWS, min(2 * k + 1, n), 0.0)
+    scores, shares, indices = rows[SCORES], rows[SHARES], workspace(2, n, 0)
     for i in tasks_of(worker, workers, len(x)):
         first, loss, push = stop, 0.0, 0.0
         while stop < len(places) and places[stop] < (i + 1) * n:
@@ -194,7 +196,7 @@ def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: tuple, outpu
             for j in range(n if len(gradients) else 0):
                 gradients[i, j] = 0
             continue
-        threshold, mass = _find_threshold(rows, n, count, k, steepness * factor, work, indices)
+        threshold, mass = find_threshold(rows, n, count, k, steepness * factor, work, indices)
         for at in range(first, stop):
             j = places[at] - i * n
             log, slope = _log_membership(scores[j], threshold)

@@ -1,7 +1,7 @@
 """The metric losses as linear functions of the items' soft ranks or discounts, and their term for misplacement."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,14 @@ BY_MERIT, _KEYS, _RUN_OF, INDEX_ROWS = range(4)
 Options = tuple[int, bool, bool, float]
 
 
+class Prepared(NamedTuple):
+    length: int  # 0 if the loss is 0, and −1 if only the definition can answer
+    least: int  # for `misplace`, as is `rate`. All items count as least if that term is not wanted
+    factor: float  # by which the scores have been multiplied
+    constant: float  # the loss at expectations of 0
+    rate: float
+
+
 @borrowing
 def _to_gains(formula: int, rows: Array, items: Array, count: int) -> None:
     """Turn the labels in `GAINS`, by which the items stand in order, into NDCG's or Spearman's gains."""
@@ -64,12 +72,14 @@ def _discounted(row: Array, items: Array, first: int, count: int, discounts: Arr
 @borrowing
 def linearise(
     inputs: Arrays, i: int, count: int, formula: int, rows: Array, indices: Array
-) -> tuple[float, float]:
-    """Fill in `SLOPES`, and the merits and their order. Returns the loss's constant term, and Σ|gain|.
+) -> tuple[float, float, int]:
+    """Fill in `SLOPES`, and the merits and their order.
 
-    The first is NaN for labels that only the definition can answer. The second is 0 if the loss is.
+    Returns:
+        The loss's constant term, or NaN for labels that only the definition can answer; Σ|gain|, or 0 if the
+        loss is 0; and how many items have the least merit.
     """
-    (labels, weights, table), n = inputs[3:6], inputs[0].shape[1]
+    (labels, weights, table), n = inputs[2:5], inputs[0].shape[1]
     gains, merits, items, strays = rows[GAINS], rows[MERITS], indices[BY_MERIT], 0
     lowest, highest = (0, np.finfo(np.float64).max) if formula < SPEARMAN else (-math.inf, math.inf)
     for j in range(n):
@@ -77,12 +87,12 @@ def linearise(
         gains[j] = label if formula < RECALL else label > 0
         strays += not ((label >= lowest) & (label <= highest))
     if strays:
-        return math.nan, 0.0
+        return math.nan, 0.0, 0
     least = order_real_items(
         gains, rows[SCORES], n, indices[_KEYS], items
     )  # how many items have the lowest label
     if least == count and (formula < RECALL or not count or not gains[items[0]]):
-        return 0.0, 0.0
+        return 0.0, 0.0, 0
     if formula in (NDCG, SPEARMAN):
         _to_gains(formula, rows, items, count)
     first = 0 if gains[items[0]] else least  # of the items that have a gain
@@ -95,7 +105,7 @@ def linearise(
         weighted, weighted_squares = weighted + merit, weighted_squares + merit * gain
     divisor = _discounted(gains, items, first, count, table[0]) if formula < SPEARMAN else size
     if len(weights):
-        order_real_items(merits, rows[SCORES], n, indices[_KEYS], items)
+        least = order_real_items(merits, rows[SCORES], n, indices[_KEYS], items)
     if formula == SPEARMAN:
         divisor = math.sqrt(squares * (float(count) ** 3 - count) / 12)
         constant = weighted_squares / squares + weighted * (count + 1) / 2 / divisor
@@ -105,118 +115,120 @@ def linearise(
         ) / divisor
     for j in range(n):
         rows[SLOPES, j] = merits[j] * (-1 / divisor)
-    return constant, size
+    return constant, size, least
 
 
 @borrowing
-def misplace(rows: Array, indices: Array, order: Array, count: int, rate: float) -> float:
-    """Fill `DIRECT` with `rate` times the merit that belongs in each item's place, less its own.
+def misplace(rows: Array, indices: Array, order: Array, count: int, least: int, rate: float) -> float:
+    """Write to `DIRECT` `rate` times the merit that belongs in each item's place, less its own.
 
-    Returns its product with the scores. Within a run of tied scores, items take places by their merits.
+    Returns its product with the scores. Within a run of tied scores, items take places by their merits. The
+    first `least` places all call for the least merit, so there the `order` of the scores is of no account.
     """
-    items, next_place, run, last, distance = indices[BY_MERIT], indices[_KEYS], 0, -math.inf, 0.0
-    for q in range(count):
-        score = rows[SCORES, order[q]]
-        run, last = run if score == last else q, score
+    scores, items, next_place, run, distance = rows[SCORES], indices[BY_MERIT], indices[_KEYS], least, 0.0
+    if least == count:
+        return 0.0
+    last = cut = scores[order[least]]
+    while run and scores[order[run - 1]] == cut:
+        run -= 1
+    for q in range(max(run, 0), count):
+        run, last = run if scores[order[q]] == last else q, scores[order[q]]
         indices[_RUN_OF, order[q]], next_place[q] = run, q
     for q in range(count):
         item = np.uintp(items[q])
-        own_run = np.uintp(indices[_RUN_OF, item])
-        place = np.uintp(next_place[own_run])
-        next_place[own_run] += 1
-        rows[DIRECT, item] = surplus = (rows[MERITS, np.uintp(items[place])] - rows[MERITS, item]) * rate
-        distance += surplus * rows[SCORES, item]
+        is_high = scores[item] >= cut
+        if q >= least or is_high:
+            own_run = np.uintp(indices[_RUN_OF, item])
+            due = rows[MERITS, np.uintp(items[np.uintp(next_place[own_run] * is_high)])]
+            next_place[own_run] += is_high
+            rows[DIRECT, item] = surplus = (due - rows[MERITS, item]) * rate
+            distance += surplus * scores[item]
     return distance
 
 
 @borrowing
-def prepare(
-    inputs: Arrays, i: int, options: Options, rows: Array, indices: Array
-) -> tuple[int, float, float]:
-    """All of list i that needs no soft ranks: its length, its scores' factor, and the loss at ranks of 0.
-
-    The length is 0 if the loss is, and −1 if only the definition can answer.
-    """
-    (x, orders, mask), n, (formula, standardise, misplaces, _) = inputs[:3], inputs[0].shape[1], options
-    count, real, scores = read_row(x, mask, i, n, rows[SCORES]), 0 if len(mask) else n, rows[SCORES]
+def prepare(inputs: Arrays, i: int, options: Options, rows: Array, indices: Array) -> Prepared:
+    """All of list i that needs no order of the scores."""
+    (x, mask), n, scores = inputs[:2], inputs[0].shape[1], rows[SCORES]
+    count, real, overflows = read_row(x, mask, i, n, scores), 0 if len(mask) else n, 0
+    factor = factor_of(scores, n) if options[1] else 1.0
     for j in range(n if len(mask) else 0):
         real += mask[i, j]
-    factor = factor_of(scores, n) if standardise else 1.0
-    if count != real:
-        return -1, factor, 0.0
-    if count and max(-scores[orders[i, 0]], scores[orders[i, count - 1]]) * factor > np.finfo(x.dtype).max:
-        return -1, factor, 0.0
     for j in range(n):
+        overflows += (abs(scores[j]) * factor > np.finfo(x.dtype).max) & (scores[j] > -math.inf)
         scores[j], rows[DIRECT, j] = scores[j] * factor, 0
-    constant, size = linearise(inputs, i, count, formula, rows, indices)
-    if not size:
-        return -1 if math.isnan(constant) else 0, factor, 0.0
-    if misplaces:
-        constant += misplace(rows, indices, orders[i], count, MISPLACEMENT_WEIGHT / size)
-    return count, factor, constant
+    if count != real or overflows:
+        return Prepared(-1, 0, factor, 0.0, 0.0)
+    constant, size, least = linearise(inputs, i, count, options[0], rows, indices)
+    count = count if size else -1 if math.isnan(constant) else 0
+    return Prepared(count, least if options[2] else count, factor, constant, MISPLACEMENT_WEIGHT / size)
+
+
+@borrowing
+def finish(rows: Array, i: int, loss: float, factor: float, scale: float, outputs: Arrays) -> None:
+    losses, gradients, slopes, _ = outputs
+    losses[i] = loss * scale
+    for j in range(gradients.shape[1]):
+        gradients[i, j] = rows[DIRECT, j] * (factor * scale)
+    for j in range(slopes.shape[1]):
+        slopes[i, j] = rows[SLOPES, j] * scale
 
 
 @Kernel
 def _of_values(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
-    values, n, scale, (losses, gradients, slopes, declined) = (
-        inputs[6],
-        inputs[0].shape[1],
-        options[3],
-        outputs,
-    )
+    (orders, values), n = inputs[5:], inputs[0].shape[1]
     rows, indices = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0)
     for i in tasks_of(worker, workers, len(values)):
-        count, _, loss = prepare(inputs[:6], i, options, rows, indices)
+        count, least, _, loss, rate = prepare(inputs[:5], i, options, rows, indices)
         if count < 0:
-            declined[0] = True
+            outputs[3][0] = True
             return
-        for j in range(n if count else 0):
-            loss += rows[SLOPES, j] * values[i, j]
-            gradients[i, j], slopes[i, j] = rows[DIRECT, j] * scale, rows[SLOPES, j] * scale
-        losses[i] = loss * scale
+        if count:
+            loss += misplace(rows, indices, orders[i], count, least, rate)
+            for j in range(n):
+                loss += rows[SLOPES, j] * values[i, j]
+            finish(rows, i, loss, 1.0, options[3], outputs)
 
 
 def launch(
     kernel: Kernel,
-    last: Array | float,
+    own: Array | float,
+    sorts: bool,
     formula: str,
     lists: Lists,
     table: Tensor,
     misplaces: bool,
     request: Request,
 ) -> tuple[Tensor, ...] | None:
-    """The losses, gradients and slopes. `last` is the kernel's own input."""
+    """The losses, gradients and slopes. The kernel gets its `own` input, and the scores' order if it `sorts`."""
     scores, mask = as_array(lists[0]), optional_array(lists[2], np.bool_)
-    order, (batch, n), dtype = (
-        argsort(np.where(mask, scores, math.inf) if len(mask) else scores),
-        scores.shape,
-        scores.dtype,
+    (batch, n), dtype, declined = scores.shape, scores.dtype, np.zeros(1, np.bool_)
+    orders = (
+        argsort(np.where(mask, scores, math.inf) if len(mask) else scores)
+        if sorts
+        else np.empty((batch, 0), np.uint64)
     )
     inputs = (
         scores,
-        order,
         mask,
         as_float64(lists[1]),
         optional_array(request.weights, dtype),
         table.numpy(),
-        last,
+        orders,
+        own,
     )
+    needs_slopes = kernel is _of_values or request.order == 2
+    results = np.zeros(batch, dtype), np.zeros((batch, n), dtype), np.zeros((batch, n * needs_slopes), dtype)
     options = FORMULAS[formula], request.standardise, misplaces, request.scale
-    losses, gradients, declined = np.zeros(batch, dtype), np.zeros((batch, n), dtype), np.zeros(1, np.bool_)
-    slopes = np.zeros((batch, n), dtype)
-    kernel(
-        count_workers(batch, batch * (n / 50 + 0.2)), inputs, options, (losses, gradients, slopes, declined)
-    )
-    return (
-        None
-        if declined[0]
-        else (torch.from_numpy(losses), torch.from_numpy(gradients), torch.from_numpy(slopes))
-    )
+    kernel(count_workers(batch, batch * (n / 100 + 0.2)), inputs, options, (*results, declined))
+    return None if declined[0] else tuple(map(torch.from_numpy, results))
 
 
-def linear_metric(values: Tensor, *arguments: Any) -> tuple[Tensor, ...] | None:
-    """For any method's expectations. The gradients lack the part that passes through them."""
-    return launch(_of_values, as_array(values), *arguments)
+def linear_metric(
+    values: Tensor, formula: str, lists: Lists, table: Tensor, misplaces: bool, request: Request
+) -> tuple[Tensor, ...] | None:
+    """For any method's expectations. The gradients, by the scaled scores, lack what passes through those."""
+    return launch(_of_values, as_array(values), misplaces, formula, lists, table, misplaces, request)
 
 
 @jit
@@ -230,8 +242,8 @@ def _surpluses(x: Array, orders: Array, merits: Array, out: Array) -> None:
             rows[SCORES, j] = x[i, j] if x[i, j] < math.inf else -math.inf
             rows[MERITS, j], rows[DIRECT, j] = merits[i, j], 0
             count += x[i, j] < math.inf
-        order_real_items(rows[MERITS], rows[SCORES], n, indices[_KEYS], indices[BY_MERIT])
-        misplace(rows, indices, orders[i], count, 1.0)
+        least = order_real_items(rows[MERITS], rows[SCORES], n, indices[_KEYS], indices[BY_MERIT])
+        misplace(rows, indices, orders[i], count, least, 1.0)
         for j in range(n):
             out[i, j] = rows[DIRECT, j]
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from newton_losses._core.launcher import Kernel, helper, tasks_of
+from newton_losses._core.launcher import Kernel, borrowing, tasks_of
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
-from newton_losses._core.simd.elementary import exp, log, negative_log, total
+from newton_losses._core.simd.elementary import exp_of_minus, log, negative_log, total
 from newton_losses._core.simd.lanes import WIDTH, constant, where, zeros
 
 from .lists import find_groups, weigh_groups
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
     odds: Vectors  # mass/(1 − mass)
 
 
-@helper
+@borrowing
 def _condition(
     costs: Vectors, p: Vectors, groups: Array, count: int, group: Vector, within: bool, q: Vectors
 ) -> tuple[Vector, Vector]:
@@ -43,7 +43,7 @@ def _condition(
         left_out += where(inside, 0, p[j])
     for j in range(count):
         inside = group == groups[j] if within else group != groups[j]
-        q[j] = where(inside, exp(floor - costs[j]), 0)
+        q[j] = where(inside, exp_of_minus(costs[j] - floor), 0)
         partition += q[j]
     scale = left_out / partition
     for j in range(count):
@@ -52,7 +52,7 @@ def _condition(
     return log(partition) - floor, left_out
 
 
-@helper
+@borrowing
 def _row_loss(
     costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row, weights: Array
 ) -> Vector:
@@ -93,7 +93,7 @@ def _row_loss(
     return of_target * hit + of_likeliest * miss + others + negative_log(log(complement), any_wrong)
 
 
-@helper
+@borrowing
 def _hessian_by_gap(
     row: _Row, groups: Array, count: int, t: int, weight: Vector, by_group: Vectors, product: Vectors
 ) -> None:

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from newton_losses._core.launcher import count_workers, helper, inline
+from newton_losses._core.launcher import borrowing, count_workers, inline
 from newton_losses._core.simd import Array, Vector, Vectors
-from newton_losses._core.simd.elementary import exp, total
+from newton_losses._core.simd.elementary import exp_of_minus, total
 from newton_losses._core.simd.lanes import WIDTH, lane_numbers, where
 
 from .._methods._softmax import LARGEST_GAP, Softmax
@@ -20,7 +20,7 @@ def plan(method: Softmax, x: Array, columns: int, extended: bool) -> tuple[int, 
     return workers, (method.growth, 1 / method.temperature)
 
 
-@helper
+@borrowing
 def sort_list(values: Array, count: int, steepness: float, order: Array, gaps: Array) -> None:
     """Find the stable order of the first `count` values, and the gaps between them in temperatures."""
     for j in range(count):
@@ -63,43 +63,44 @@ def nonzero_span(gaps: Array, count: int, first: int, growth: float) -> tuple[in
     return start, stop
 
 
-@helper
+@borrowing
 def softmax(
     gaps: Array, start: int, stop: int, ranks: Vector, growth: float, costs: Vectors, p: Vectors
 ) -> Vector:
     """Fill the costs and the probabilities of a span of positions. Returns the sum that normalised them."""
     start = max(start, 0)  # so that the compiler drops its test for negative indices
-    costs[start] = cost = ranks * 0
+    costs[start] = cost = partition = ranks * 0
     for t in range(start, stop - 1):
-        costs[t + 1] = costs[t] + gap_weights(ranks, t, growth)[0] * gaps[t]
+        cost += gap_weights(ranks, t, growth)[0] * gaps[t]
+        costs[t + 1] = cost
+    cost = partition
     for t in range(stop - 2, start - 1, -1):
-        cost += gap_weights(ranks, t, growth)[1] * gaps[t]
-        costs[t] += cost
-    partition = ranks * 0
+        cost += gap_weights(ranks, t, growth)[1] * gaps[np.uintp(t)]
+        costs[np.uintp(t)] += cost
     for q in range(start, stop):
-        p[q] = exp(0 - costs[q])
-        partition += p[q]
+        p[q] = weight = exp_of_minus(costs[q])
+        partition += weight
     inverse = 1 / partition
     for q in range(start, stop):
         p[q] *= inverse
     return partition
 
 
-@helper
+@borrowing
 def add_by_gap(
     by_logit: Vectors, start: int, stop: int, ranks: Vector, new: Vector, growth: float, by_gap: Vectors
 ) -> None:
     """Add derivatives by the logits, as derivatives by the gaps."""
     below = above = ranks * 0
     for t in range(max(start, 0), stop - 1):
-        u = start + stop - 2 - t
+        u = max(start + stop - 2 - t, 0)
         below += where(new, by_logit[t], 0)
         above += where(new, by_logit[u + 1], 0)
         by_gap[t] -= gap_weights(ranks, t, growth)[1] * below
         by_gap[u] -= gap_weights(ranks, u, growth)[0] * above
 
 
-@helper
+@borrowing
 def flush_to_items(by_gap: Vectors, count: int, items: Array, scale: float, gradient: Array) -> None:
     """Add derivatives by the gaps to the gradient of the items at their ends, and clear them."""
     before = 0.0
