@@ -1,4 +1,4 @@
-"""Sorts integers inside a kernel, with a bitonic network on lanes. Numba's own sort is ten times slower."""
+"""Sorts integers inside a kernel, with a bitonic network on lanes."""
 
 from typing import Any
 
@@ -42,7 +42,8 @@ _sort_lanes, _merge_lanes = _within_vector(1, 3, 1, 7, 2, 1), _within_vector(4, 
 
 @intrinsic
 def _reverse(typing: Any, x: Any) -> Any:
-    return x(x), lambda context, builder, _, values: _shuffle(builder, *values * 2, [*range(WIDTH)][::-1])
+    backwards = [*range(WIDTH)][::-1]
+    return x(x), lambda context, builder, _, values: _shuffle(builder, values[0], values[0], backwards)
 
 
 @intrinsic
@@ -55,7 +56,7 @@ def _exchange(typing: Any, a: Any, b: Any) -> Any:
 
 @borrowing
 def sort(keys: Array, count: int) -> None:
-    """The first `count` of these int64, which need room for whole vectors. The rest of that is overwritten."""
+    """The first `count` of these int64. It overwrites the rest of their last vector."""
     size = (count + WIDTH - 1) // WIDTH
     for j in range(count, size * WIDTH):
         keys[j] = _LARGEST

@@ -88,7 +88,7 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def exp_of_minus(x: Vector) -> Vector:
-    """e⁻ˣ for x ≥ 0, in fewer steps than `exp`. At the bound the exponent's bits are 0, and so is the result."""
+    """e⁻ˣ for x ≥ 0, in fewer steps than `exp`. At the bound the exponent's bits give 0."""
     return unguarded_exp(0 - np.minimum(x, _bias(x) * LN2))
 
 

@@ -222,6 +222,8 @@ FUSED = [
     partial(RobustRankingLoss, "soft_sort"),
     partial(NDCGLoss, "neural_sort"),
     partial(SpearmanLoss, "projection"),
+    partial(NDCGLoss, "laplace"),
+    partial(SpearmanLoss, "laplace"),
 ]
 
 

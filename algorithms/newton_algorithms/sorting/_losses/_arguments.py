@@ -48,11 +48,10 @@ def _flags(classes: Tensor, scores: Tensor, ignore_index: int) -> tuple[Tensor, 
             f"labels of shape {tuple(classes.shape)} are class indices, which must be integers; got "
             f"{classes.dtype}. Labels for each item have the scores' shape, {tuple(scores.shape)}"
         )
-    if (
-        is_readable(classes)
-        and (flags := kernels("sorting", "cpu")["flags"](classes, scores.shape, ignore_index)) is not None
-    ):
-        return flags, None
+    if is_readable(classes):
+        flags = kernels("sorting", "cpu")["flags"](classes, scores.shape, ignore_index)
+        if flags is not None:
+            return flags, None
     n, indices = scores.shape[-1], classes.unsqueeze(-1).long()
     kept, places = indices != ignore_index, indices.clamp(0, n - 1)
     unknown, flags = (

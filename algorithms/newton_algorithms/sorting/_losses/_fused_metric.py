@@ -33,7 +33,7 @@ def _has_hessian(operation: Operation, x: Tensor) -> bool:
 
 
 def evaluate_metric(
-    loss: Any, lists: Lists, request: Request, formula: str, weigh: RankWeights
+    formula: str, weigh: RankWeights, loss: Any, lists: Lists, request: Request
 ) -> Derivatives | None:
     """For `fused_on_request`, given the name that back ends know the `formula` by, and its rank weights."""
     (x, labels, mask), operation = lists, loss._operation("expectation", weigh)
@@ -41,13 +41,11 @@ def evaluate_metric(
         return None
     if request.order == 2 and not (formula in _WITH_HESSIANS and _has_hessian(operation, x)):
         return None
-    table, method = kernels("sorting", x.device.type), operation.method
+    table, method, misplaces = kernels("sorting", x.device.type), operation.method, loss._standardises
     if kernel := table.get((type(method), "metric_loss")):
-        found = kernel(
-            method, formula, lists, tabulate_full(weigh, x.shape[1], x.dtype), loss._standardises, request
-        )
+        found = kernel(method, formula, lists, tabulate_full(weigh, x.shape[1], x.dtype), misplaces, request)
     elif (kernel := table.get("linear_metric")) and formula not in _NONLINEAR:
-        found = _in_two_steps(kernel, operation, formula, lists, loss._standardises, request)
+        found = _in_two_steps(kernel, operation, formula, lists, misplaces, request)
     else:
         return None
     if found is None:

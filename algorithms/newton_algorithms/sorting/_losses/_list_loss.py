@@ -27,6 +27,10 @@ Derivatives = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
 Evaluate = Callable[[Any, Lists, Request], Any]
 
 
+def _is_constant(weights: Tensor) -> bool:
+    return is_concrete(weights) and not weights.requires_grad
+
+
 def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], Any]:
     """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
 
@@ -53,11 +57,10 @@ def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], An
                     return gradients * cotangent.unsqueeze(1)
                 if not gradients.is_cpu or backward_keeps_graph():
                     return gradients * cotangent
+                # Nothing will read the gradients again, so they need no copy.
                 return gradients if cotangent.item() == 1 else gradients.mul_(cotangent)
 
-            if not is_concrete(x) or not (
-                weights is None or (is_concrete(weights) and not weights.requires_grad)
-            ):
+            if not is_concrete(x) or (weights is not None and not _is_constant(weights)):
                 return definition(x)
             order = int(x.requires_grad and torch.is_grad_enabled())
             request = Request(order, 1 / x.shape[0] if reduction == "mean" else 1.0, weights, standardise)
@@ -73,7 +76,7 @@ def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], An
 
 
 def fused_by(evaluate: Callable[[Any, Lists, int, float], Any]) -> Callable[[Callable[..., Tensor]], Any]:
-    """`fused_on_request` for a kernel that takes only the order and the scale, and leaves the rest to the formula."""
+    """`fused_on_request` for a kernel that takes only the order and the scale. The formula does the rest."""
 
     def on_request(loss: Any, lists: Lists, request: Request) -> Any:
         is_plain = request.weights is None and not request.standardise
@@ -133,9 +136,7 @@ class ListLoss(nn.Module):
 
     def _reduced(self, scores: Tensor, labels: Tensor, mask: Tensor | None, *weights: Tensor) -> Tensor:
         formula: Any = type(self)._losses
-        if hasattr(
-            formula, "evaluate"
-        ):  # scaling and reducing inside the fused call saves nodes of the graph
+        if hasattr(formula, "evaluate"):  # scaling and reducing in the fused call saves nodes of the graph
             return formula(
                 self, scores, labels, mask, *weights, reduction=self.reduction, standardise=self._standardises
             )

@@ -33,7 +33,7 @@ def _evaluate(loss: "NDCGLoss", lists: Lists, request: Request) -> Derivatives |
             return None
         lists = x, loss._gains(masked(labels.to(x.dtype), mask), mask), mask
     formula = "ndcg" if loss.gain == "exponential" else "ndcg_of_gains"
-    return evaluate_metric(loss, lists, request, formula, Discount(loss.k))
+    return evaluate_metric(formula, Discount(loss.k), loss, lists, request)
 
 
 class NDCGLoss(MetricLoss):

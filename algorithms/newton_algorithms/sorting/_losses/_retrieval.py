@@ -1,5 +1,7 @@
 """Relaxations of the metrics for which an item is relevant, by a positive label, or not."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,7 @@ class RecallLoss(MetricLoss):
         )
         self.k = k
 
-    @fused_on_request(lambda loss, *call: evaluate_metric(loss, *call, "recall", AmongTop(loss.k)))
+    @fused_on_request(lambda loss, *call: evaluate_metric("recall", AmongTop(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -85,7 +87,7 @@ class ReciprocalRankLoss(MetricLoss):
         )
         self.k = k
 
-    @fused_on_request(lambda loss, *call: evaluate_metric(loss, *call, "reciprocal_rank", Reciprocal(loss.k)))
+    @fused_on_request(lambda loss, *call: evaluate_metric("reciprocal_rank", Reciprocal(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -115,7 +117,7 @@ class AveragePrecisionLoss(MetricLoss):
         tensor(0.2500)
     """
 
-    @fused_on_request(lambda *call: evaluate_metric(*call, "average_precision", own_rank))
+    @fused_on_request(partial(evaluate_metric, "average_precision", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

@@ -1,6 +1,7 @@
 """A relaxation of Spearman's correlation, as a loss."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class SpearmanLoss(MetricLoss):
         tensor(2.)
     """
 
-    @fused_on_request(lambda *call: evaluate_metric(*call, "spearman", own_rank))
+    @fused_on_request(partial(evaluate_metric, "spearman", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

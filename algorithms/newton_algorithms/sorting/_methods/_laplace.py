@@ -182,7 +182,7 @@ class Laplace(Method):
     def expectation_hessian(
         self, x: Tensor, count: Tensor, weights: Tensor, slopes: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Threshold r moves by the shares pᵣ, and adds Σᵢ stepᵣ·(sᵢ − pᵣᵀs)·F″(uᵢ − bᵣ)·(eᵢ − pᵣ)(eᵢ − pᵣ)ᵀ."""
+        """A threshold b moves by the shares p, and adds Σᵢ step·(sᵢ − pᵀs)·F″(uᵢ − b)·(eᵢ − p)(eᵢ − p)ᵀ."""
         lists = _SortedLists(self, x, count)
         thresholds, slopes = lists.thresholds(), slopes.gather(1, lists.order).unsqueeze(1)
         logs = torch.where(lists.real.unsqueeze(1), -lists.heights(thresholds, lists.values).abs(), LOG_ZERO)

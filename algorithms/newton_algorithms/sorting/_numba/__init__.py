@@ -18,6 +18,7 @@ from . import (
 )
 from .launch import OPERATIONS, operate, ranking_loss
 from .lists import flags, pack
+from .misplacement import misplacement
 from .network_loss import network_loss
 from .network_operators import network_operator
 from .softmax_loss import softmax_loss
@@ -45,7 +46,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     "pack": pack,
     "flags": flags,
     "standardising_factor": standardising_factor,
-    "misplacement": metrics.misplacement,
+    "misplacement": misplacement,
     **{
         (method, name): kernel
         for method, kernel in _ranking.items()

@@ -31,8 +31,9 @@ from .laplace_scans import (
     share_threshold,
     steepness_option,
 )
-from .lists import find_groups, item_weights, read_labels, vectors_for, weigh_groups, workspace
+from .lists import find_groups, item_weights, read_labels, weigh_groups
 from .softmax_rows import sort_list
+from .workspace import vectors_for, workspace
 
 # Rows by item. `_FIRST` is 1 for the first of each group, and `_WEIGHT` is its group's. An entry of P is its
 # factor times e^−cost, and so are the densities at the row's lower and upper threshold. `_SHARES` and the row
@@ -148,7 +149,7 @@ def _list_loss(
             upper_sum = share_threshold(rows[_SCORES], count, upper, rows[_SHARES + 1 - r % 2])
             width = margin(upper[0], lower) + upper[1] if r else width
         _fill_row(rows, count, r, lower, upper, width)
-        right = r if indices[_SIZES, r] else right
+        right = np.intp(r) if indices[_SIZES, r] else right
         term, by_lower, by_upper = _row_loss(rows, indices, count, tied, right, weighted)
         for v in range(vectors_for(count) if r else 0):
             as_lanes(rows[_GRADIENT])[v] += as_lanes(rows[_SHARES + r % 2])[v] * (
@@ -211,7 +212,7 @@ def ranking_loss(method: Laplace, lists: Lists, gradient: bool, scale: float, *w
         np.zeros((batch, n), scores.dtype),
     )
     arrays, workers = (
-        (scores, *read_labels(*lists[1:]), counts, item_weights(weights, scores)),
+        (scores, *read_labels(*lists[1:]), counts, item_weights(weights, batch)),
         count_workers(batch, scores.size * (n / 500 + 0.1)),
     )
     _laplace_loss(workers, arrays, (steepness_option(method), scale), (losses, gradients))

@@ -1,4 +1,4 @@
-"""The metric losses on Laplace's ranks and expectations, each list from its scores to its gradient at once."""
+"""The metric losses on Laplace sums. A list goes from its scores to its gradient while it is in the cache."""
 
 import math
 from typing import Any
@@ -25,8 +25,7 @@ from .laplace_sums import (
     rank_gradient,
     ranks,
 )
-from .lists import workspace
-from .metrics import (
+from .metric_formulas import (
     AVERAGE_PRECISION,
     BY_MERIT,
     DIRECT,
@@ -37,20 +36,18 @@ from .metrics import (
     SCORES,
     SLOPES,
     SPEARMAN,
-    Options,
-    finish,
-    launch,
-    misplace,
-    prepare,
 )
+from .metrics import Options, finish, launch, prepare
+from .misplacement import misplace
 from .order import largest, order_real_items
+from .workspace import workspace
 
 _ITEM_AT = PLACE_ROWS  # one more row of `places`: the item at each position
 
 
 @borrowing
-def _keep_rivals(rows: Array, items: Array, count: int) -> tuple[int, int]:
-    """Drop all relevant items but the best, which takes over their slopes. Returns the length, and that item."""
+def _keep_rivals(rows: Array, items: Array, count: int) -> tuple[int, np.intp]:
+    """Drop all relevant items but the best, which takes their slopes. Returns the length, and that item."""
     best, kept, slope = count - 1, 0, 0.0
     while not rows[GAINS, items[best]]:
         best -= 1
@@ -100,16 +97,14 @@ def _precisions(rows: Array, items: Array, count: int, steepness: float, work: A
 
 @Kernel
 def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, outputs: Arrays) -> None:
-    (x, _, _, _, table, orders, given), n, formula = inputs, inputs[0].shape[1], options[0]
+    (table, orders, given), (batch, n), formula = inputs[5:], inputs[0].shape, options[0]
     by_ranks = formula in (SPEARMAN, AVERAGE_PRECISION)
     rows, indices = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0)
-    work, places = (
-        workspace(RANK_ROWS if by_ranks else ALL_ROWS, n, 0.0),
-        workspace(_ITEM_AT + 1, n, np.uintp(0)),
-    )
+    work = workspace(RANK_ROWS if by_ranks else ALL_ROWS, n, 0.0)
+    places = workspace(_ITEM_AT + 1, n, np.uintp(0))
     among, items = workspace(RANK_ROWS + 1, n if formula == AVERAGE_PRECISION else 0, 0.0), places[_ITEM_AT]
-    for i in tasks_of(worker, workers, len(x)):
-        count, least, factor, loss, rate = prepare(inputs[:5], i, options, rows, indices)
+    for i in tasks_of(worker, workers, batch):
+        count, least, factor, loss, rate = prepare(inputs[:6], i, options, rows, indices)
         if count < 0:
             outputs[3][0] = True
             return
@@ -142,15 +137,14 @@ def _metric_loss(worker: int, workers: int, inputs: tuple, options: Options, out
 @Kernel
 def _recall_loss(worker: int, workers: int, inputs: tuple, options: Options, outputs: Arrays) -> None:
     """It has one threshold, so it sorts only the best scores."""
-    x, table, steepness = inputs[0], inputs[4], inputs[6]
-    n, k = x.shape[1], 0
+    (table, _, steepness), (batch, n), k = inputs[5:], inputs[0].shape, 0
     for r in range(n):
         k += table[0, r] > 0
     rows, indices, spare = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0), workspace(2, n, 0)
     top, work = workspace(top_k.ROWS, n, 0.0), workspace(MEASURED_ROWS, min(2 * k + 1, n), 0.0)
     scores, scratch = rows[SCORES], top[top_k.SHARES]
-    for i in tasks_of(worker, workers, len(x)):
-        count, least, factor, loss, rate = prepare(inputs[:5], i, options, rows, indices)
+    for i in tasks_of(worker, workers, batch):
+        count, least, factor, loss, rate = prepare(inputs[:6], i, options, rows, indices)
         if count < 0:
             outputs[3][0] = True
             return
@@ -171,7 +165,7 @@ def _recall_loss(worker: int, workers: int, inputs: tuple, options: Options, out
             for j in range(n):
                 rows[DIRECT, j] += top[top_k.RESULT, j]
             top_k.memberships(top, n, threshold, np.bool_(False))
-        for item in indices[BY_MERIT, :count][::-1]:
+        for item in indices[BY_MERIT, :count][::-1]:  # the relevant ones come first
             if not rows[SLOPES, item]:
                 break
             loss += rows[SLOPES, item] * (top[top_k.RESULT, item] if k < count else 1)
@@ -180,6 +174,5 @@ def _recall_loss(worker: int, workers: int, inputs: tuple, options: Options, out
 
 def metric_loss(method: Laplace, formula: str, *arguments: Any) -> tuple[Tensor, ...] | None:
     sorts = formula != "recall" or method.follows_spread
-    return launch(
-        _metric_loss if sorts else _recall_loss, steepness_option(method), sorts, formula, *arguments
-    )
+    kernel = _metric_loss if sorts else _recall_loss
+    return launch(kernel, steepness_option(method), sorts, formula, *arguments)

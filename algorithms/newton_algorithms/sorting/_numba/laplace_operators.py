@@ -37,14 +37,14 @@ from .laplace_sums import (
     ranks,
     sum_pushes,
 )
-from .lists import gather, scatter, vectors_for, workspace
 from .order import argsort, fill_padding
+from .workspace import gather, scatter, vectors_for, workspace
 
 Options = tuple[float]  # as `steepness_option`
 Cut = tuple[int, float, float]  # a threshold's gap, and its factors for `_RISING` and `_FALLING`
 
-# The rows of a matrix's second workspace, which are by item. With h the height above some anchor, `_RISING` is
-# eʰ and `_FALLING` its inverse. So an entry takes a product and no exponential, while thresholds stay in reach.
+# The rows of a matrix's second workspace, which are by item. With h the height above an anchor, `_RISING` is
+# eʰ and `_FALLING` its inverse. So while thresholds stay in reach of it, an entry needs no exponential.
 _POSITIONS, _HEIGHTS, _RISING, _FALLING, _TAILS, _ROW, _SUMS, _MATRIX_ROWS = range(8)
 _REACH = 100.0
 
@@ -84,7 +84,7 @@ def _expectations(worker: int, workers: int, inputs: Arrays, options: Options, o
 
 @inline
 def _push_heights(work: Array, count: int, unit: float) -> None:
-    """Fill `PUSHES` with the scores less the lowest, with wide gaps cut short, so that they keep their digits."""
+    """Fill `PUSHES` with the heights above the lowest score. Wide gaps are cut short, to keep the digits."""
     height = -work[GAPS, 0]
     for q in range(count):
         height += work[GAPS, q]
@@ -147,7 +147,7 @@ def _tails(by_item: Array, v: int, cut: Cut) -> Vector:
 
 @inline
 def _matrix_row(by_item: Array, count: int, before: int, cut: Cut) -> None:
-    """The row of P under a threshold. `_TAILS` holds F(b − u) for the one `before`, less 1 for those below."""
+    """The row of P under a threshold. `_TAILS` holds F(b − u) at the one `before`, less 1 below it."""
     tails = as_lanes(by_item[_TAILS])
     for v in range(vectors_for(count)):
         positions, new = as_lanes(by_item[_POSITIONS])[v], _tails(by_item, v, cut)
@@ -186,7 +186,7 @@ def _matrices(worker: int, workers: int, inputs: Arrays, options: Options, outpu
             by_item[_POSITIONS, orders[i, q]], by_item[_HEIGHTS, orders[i, q]] = q, work[PUSHES, q]
         anchor = -math.inf
         for r in range(count - (len(cotangent) > 0)):  # the threshold above row r
-            gap = np.intp(places[GAP_OF, r + 1])
+            gap = int(np.intp(places[GAP_OF, r + 1]))
             under, over = orders[i, max(gap - 1, 0)], orders[i, min(gap, count - 1)]
             if by_item[_HEIGHTS, over] > anchor + _REACH:
                 anchor = by_item[_HEIGHTS, over]

@@ -17,9 +17,9 @@ from newton_losses._core.simd.lanes import constant, multiply_add, where
 from .._methods._laplace import WIDE_GAP, Laplace
 from .._methods._softmax import LARGEST_GAP
 from .._spread import DEFAULT_STEEPNESS, LEAST_STEEPNESS, LOG_QUARTILE_STEEPNESS
-from .lists import vectors_for
+from .workspace import vectors_for
 
-# The rows that `measure` uses: the sorted scores, their gaps in temperatures, e^−gap, and `decayed_sums` of 1.
+# The rows that `measure` uses: the sorted scores, their gaps in temperatures, e^−gap, `decayed_sums` of 1.
 VALUES, GAPS, DECAYS, LOWER, UPPER, MEASURED_ROWS = range(6)
 
 _LEAST_DECAY = math.exp(-WIDE_GAP)

@@ -9,7 +9,7 @@ from newton_losses._core.simd.elementary import absolute, sqrt
 from newton_losses._core.simd.lanes import WIDTH, constant, where
 
 from .laplace_scans import DECAYS, GAPS, LOWER, MEASURED_ROWS, UPPER, decayed_sums, soft_count
-from .lists import vectors_for
+from .workspace import vectors_for
 
 # More rows of the workspace: a result, its cotangent, the `decayed_sums` of that, and the gradient.
 RESULT, PUSHES, LOWER_PUSH, UPPER_PUSH, GRADIENT, RANK_ROWS = range(MEASURED_ROWS, MEASURED_ROWS + 6)
@@ -45,14 +45,16 @@ def rank_gradient(work: Array, count: int, steepness: float) -> None:
 @borrowing
 def find_thresholds(work: Array, places: Array, count: int, first: int) -> None:
     """Those from rank `first` on. It takes no branch that depends on the scores."""
-    gap_of, row, gap = places[GAP_OF], np.uintp(0), np.uintp(0)
+    gap_of, counted, gap = places[GAP_OF], 0.0, np.uintp(0)
     for r in range(count + 1):
         gap_of[r] = 0
     for q in range(count):
-        places[ROW_OF, q] = row = max(row, np.uintp(np.intp(soft_count(work, q))))
-        gap_of[row + np.uintp(1)] = q + 1
+        counted = max(counted, soft_count(work, q))  # rounding must not swap tied items
+        places[ROW_OF, q] = row = np.uintp(np.intp(counted))
+        gap_of[row + np.uintp(1)] += np.uintp(1)
     for r in range(count + 1):
-        gap_of[r] = gap = max(gap, gap_of[r])
+        gap += gap_of[r]
+        gap_of[r] = gap
     for r in range(max(first // WIDTH * WIDTH, 0), count):
         gap = gap_of[r]
         work[UNDER, r], work[OVER, r] = work[LOWER, gap], work[UPPER, gap]
@@ -63,10 +65,11 @@ def find_thresholds(work: Array, places: Array, count: int, first: int) -> None:
         product, excess = under[v] * over[v] * per_mass[v], as_lanes(work[STEPS])[v]
         root = sqrt(excess * excess + product)
         larger = absolute(excess) + root
-        smaller = product / larger
-        under[v] = where(excess > 0, smaller, larger) / (2 * np.maximum(under[v], 1))
-        over[v] = where(excess > 0, larger, smaller) / (2 * np.maximum(over[v], 1))
-        per_mass[v] = 1 / root
+        lower, upper, square = np.maximum(under[v], 1), np.maximum(over[v], 1), larger * larger
+        inverse = 1 / (larger * lower * upper * root)  # one division serves all three
+        under[v] = where(excess > 0, product, square) * upper * (root * inverse / 2)
+        over[v] = where(excess > 0, square, product) * lower * (root * inverse / 2)
+        per_mass[v] = larger * lower * upper * inverse
     work[UNDER, 0] = work[OVER, 0] = work[UNDER, count] = work[OVER, count] = 0
 
 

@@ -37,9 +37,10 @@ from .laplace_scans import (
     share_threshold,
     steepness_option,
 )
-from .lists import optional_array, read_row, vectors_for, workspace
+from .lists import optional_array
 from .order import fill_padding, largest
 from .spread import factor_of
+from .workspace import read_row, vectors_for, workspace
 
 _QUICKER_TO_SORT = 2000  # than to select the quartiles, for lists up to this length
 
@@ -216,6 +217,8 @@ def _top_k_loss(worker: int, workers: int, inputs: Arrays, options: tuple, outpu
 
 def top_k_loss(method: Laplace, lists: Lists, k: int, request: Request) -> tuple[Tensor, Tensor] | None:
     """Labels are flags. None for a NaN, +∞, or a true class at −∞; any other −∞ acts as padding does."""
+    if method.follows_spread:
+        return None
     scores, mask = as_array(lists[0]), optional_array(lists[2], np.bool_)
     true = as_array(lists[1]) & mask if len(mask) else as_array(lists[1])
     inputs = scores, mask, optional_array(request.weights, scores.dtype), true.ravel().nonzero()[0]

@@ -51,25 +51,16 @@ def ranking_loss(
     """With weights for the items it has no Hessian."""
     (scores, labels, mask), (batch, n) = lists, lists[0].shape
     check_memory(method, "loss", scores, fused=True)
-    counts, copy = np.empty(batch, np.int64), scores.numpy(force=True).copy()
-    arrays = copy, *read_labels(labels, mask), counts, item_weights(weights, copy)
+    counts = np.empty(batch, np.int64)
+    arrays = scores.numpy(force=True).copy(), *read_labels(labels, mask), counts, item_weights(weights, batch)
 
     def run(inputs: tuple[Array, ...], m: int, extended: bool = False) -> tuple[Array, Array, Array]:
         """The losses, their gradients, and an m×m matrix that plus its transpose is Σ wH."""
         workers, options = plan(method, inputs[0], n + m * n, extended)
-        x, by_item = (
-            (inputs[0].astype(np.float64), inputs[4].astype(np.float64))
-            if extended
-            else (inputs[0], inputs[4])
-        )
+        x = inputs[0].astype(np.float64) if extended else inputs[0]
         losses, gradients = np.empty(len(x), x.dtype), np.zeros(x.shape, x.dtype)
         halves = np.zeros((workers, m, m))
-        kernel(
-            workers,
-            (x, *inputs[1:4], by_item, inputs[5]),
-            (gradient, scale, *options),
-            (losses, gradients, halves),
-        )
+        kernel(workers, (x, *inputs[1:]), (gradient, scale, *options), (losses, gradients, halves))
         if not extended and not math.isfinite(losses[losses.argmax()]) and (lost := np.isinf(losses)).any():
             losses[lost], gradients[lost], redone = run(tuple(array[lost] for array in inputs), m, True)
             halves[0] += redone.sum(0)
@@ -83,9 +74,5 @@ def ranking_loss(
         return torch.from_numpy((half + half.T).astype(losses.dtype))
 
     losses, gradients, _ = run((*arrays, np.empty(batch)), 0)
-    return (
-        torch.from_numpy(losses),
-        torch.from_numpy(gradients),
-        None if weights else hessian_sum,
-        torch.from_numpy(counts),
-    )
+    hessians = None if weights else hessian_sum
+    return torch.from_numpy(losses), torch.from_numpy(gradients), hessians, torch.from_numpy(counts)

@@ -10,48 +10,8 @@ from torch import Tensor
 
 from newton_losses._core.launcher import as_array, borrowing, inline, jit
 from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.lanes import WIDTH, zeros
 
 from .._padding import Packed
-
-
-@inline
-def vectors_for(count: int) -> int:
-    return (count + WIDTH - 1) // WIDTH
-
-
-@inline
-def workspace(rows: int, n: int, like: float) -> Array:
-    """Rows with room for a number at each gap of n items, in whole vectors."""
-    return zeros((rows, vectors_for(n + 1) * WIDTH), like)
-
-
-@borrowing
-def gather(source: Array, orders: Array, i: int, count: int, work: Array, row: int) -> None:
-    for q in range(count):
-        work[row, q] = source[i, orders[i, q]]
-
-
-@borrowing
-def scatter(work: Array, row: int, orders: Array, i: int, count: int, target: Array) -> None:
-    for q in range(count):
-        target[i, orders[i, q]] = work[row, q]
-
-
-@borrowing
-def read_row(x: Array, mask: Array, i: int, n: int, row: Array) -> int:
-    """Copy n scores of list i into whole vectors, with −∞ for padding. An empty mask means none.
-
-    Returns:
-        How many are finite, or −1 if one is NaN or +∞.
-    """
-    count = strays = 0
-    for j in range(n):
-        row[j] = score = x[i, j] if not len(mask) or mask[i, j] else -math.inf
-        count, strays = count + (score > -math.inf), strays + (not score < math.inf)
-    for j in range(n, vectors_for(n) * WIDTH):
-        row[j] = -math.inf
-    return -1 if strays else count
 
 
 def optional_array(x: Tensor | None, dtype: Any) -> Array:
@@ -169,6 +129,6 @@ def weigh_groups(weights: Array, items: Array, groups: Array, count: int, means:
         means[groups[j]] += weights[items[j]] / size
 
 
-def item_weights(weights: tuple[Tensor, ...], scores: Array) -> Array:
+def item_weights(weights: tuple[Tensor, ...], batch: int) -> Array:
     """With no columns if there are none."""
-    return as_array(weights[0]) if weights else np.empty((len(scores), 0), scores.dtype)
+    return as_float64(weights[0]) if weights else np.empty((batch, 0))

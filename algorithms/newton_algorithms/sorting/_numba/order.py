@@ -8,9 +8,10 @@ from newton_losses._core.launcher import borrowing, inline, jit
 from newton_losses._core.simd import Array
 from newton_losses._core.simd.bitonic import sort
 from newton_losses._core.simd.dual import as_lanes
+from newton_losses._core.simd.elementary import least
 from newton_losses._core.simd.lanes import WIDTH, constant, is_zero, lane, where
 
-from .lists import vectors_for
+from .workspace import vectors_for
 
 _INDEX_BITS = 32
 _MAGNITUDE = 2**63 - 1
@@ -59,7 +60,7 @@ def _number(ordinal: int) -> float:
 
 
 @borrowing
-def largest(scores: Array, n: int, count: int, keys: Array, hits: Array, out: Array) -> int:
+def largest(scores: Array, n: int, count: int, keys: Array, hits: Array, out: Array) -> np.intp:
     """The `count` largest of n scores from `read_row`, in rising order.
 
     It deals the scores into about 2·count groups. Only a few more than `count` of them can then exceed the
@@ -95,23 +96,29 @@ def largest(scores: Array, n: int, count: int, keys: Array, hits: Array, out: Ar
 
 
 @borrowing
-def order_real_items(values: Array, scores: Array, n: int, keys: Array, items: Array) -> int:
+def order_real_items(values: Array, scores: Array, n: int, keys: Array, items: Array) -> np.intp:
     """List the items whose score is not −∞ by their `values`, stably. Returns how many have the lowest.
 
     Those need no sorting, and in retrieval they are nearly all. A key holds the item in its lowest bits.
     """
-    bits, lowest, first, count = 1, _MAGNITUDE, np.uintp(0), np.uintp(0)
+    bits, lows, first, count = 1, constant(values, math.inf), np.uintp(0), np.uintp(0)
     while n >> bits:
         bits += 1
-    for j in range(n):
-        lowest = min(lowest, _ordinal(values[j]) if scores[j] > -math.inf else _MAGNITUDE)
-    for j in range(n):
-        ordinal, is_real = _ordinal(values[j]), scores[j] > -math.inf
-        items[first], keys[count] = j, ordinal >> bits << bits | j
-        first, count = (
-            first + np.uintp(is_real & (ordinal == lowest)),
-            count + np.uintp(is_real & (ordinal != lowest)),
-        )
+    for v in range(vectors_for(n)):
+        lows = np.minimum(lows, where(as_lanes(scores)[v] > -math.inf, as_lanes(values)[v], math.inf))
+    lowest = least(lows)
+    for v in range(vectors_for(n)):
+        is_lowest = (as_lanes(scores)[v] > -math.inf) & (as_lanes(values)[v] == lowest)
+        if is_zero(where(is_lowest, 0, constant(values, 1))):
+            for at in range(WIDTH):
+                items[first + np.uintp(at)] = v * WIDTH + at
+            first += np.uintp(WIDTH)
+            continue
+        for j in range(v * WIDTH, (v + 1) * WIDTH):
+            value, is_real = values[np.uintp(j)], scores[np.uintp(j)] > -math.inf
+            items[first], keys[count] = j, _ordinal(value) >> bits << bits | j
+            first += np.uintp(is_real & (value == lowest))
+            count += np.uintp(is_real & (value != lowest))
     _sort_items(values, items[first : first + count], bits, keys)
     return np.intp(first)
 

@@ -56,7 +56,7 @@ def _condition(
 def _row_loss(
     costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row, weights: Array
 ) -> Vector:
-    """Fill `row` from its probabilities, and return the sum of its cross-entropies. `weights` may be empty."""
+    """Fill `row` from its probabilities, and sum its cross-entropies. `weights`, by group, may be empty."""
     p, right, rest, gradient, inverse, odds = row
     target = likeliest = zero = ranks * 0
     for j in range(count):

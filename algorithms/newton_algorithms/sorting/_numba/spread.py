@@ -13,7 +13,8 @@ from newton_losses._core.simd.elementary import absolute, total
 from newton_losses._core.simd.lanes import constant, where
 
 from .._spread import DEVIATION_POWER, LEAST_DEVIATION, SENTINEL
-from .lists import optional_array, read_row, vectors_for, workspace
+from .lists import optional_array
+from .workspace import read_row, vectors_for, workspace
 
 
 @borrowing
