@@ -168,3 +168,10 @@ def test_a_quantile_by_a_number_equals_that_by_a_tensor(dim, q):
 def test_a_quantile_on_an_item_ignores_its_infinite_neighbour():
     x = torch.arange(101.0).masked_fill(torch.arange(101) > 55, math.inf)
     assert soft_quantile(x, 0.55) == soft_sort(x)[55]
+
+
+def test_a_threshold_in_a_huge_gap_still_moves_its_neighbours():
+    high = 10 ** (15 + 3 * torch.rand(4000, 1, dtype=torch.float64))
+    x = torch.cat([high, torch.zeros(4000, 5)], 1).requires_grad_()
+    loss = TopKLoss(1, temperature=0.3, reduction="sum")(x, torch.ones(4000, dtype=torch.long))
+    assert_close(torch.autograd.grad(loss, x)[0].sum(1), torch.zeros(4000, dtype=torch.float64))

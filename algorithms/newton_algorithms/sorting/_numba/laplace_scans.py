@@ -12,7 +12,7 @@ from newton_losses._core.launcher import borrowing, inline
 from newton_losses._core.simd import Array, Vector
 from newton_losses._core.simd.dual import as_lanes
 from newton_losses._core.simd.elementary import absolute, total, unguarded_exp
-from newton_losses._core.simd.lanes import constant, multiply_add, where
+from newton_losses._core.simd.lanes import constant, lane, multiply_add, where
 
 from .._methods._laplace import WIDE_GAP, Laplace
 from .._methods._softmax import LARGEST_GAP
@@ -102,7 +102,7 @@ def locate(work: Array, count: int, rank: int, gap: int, steepness: float) -> tu
     else:
         anchor, offset = (over, math.log(root / upper)) if rank > gap else (under, math.log(lower / root))
     found = anchor, offset, steepness, 0.0
-    return gap, (anchor, offset, steepness, min(abs(margin(under, found)), abs(margin(over, found))))
+    return gap, (anchor, offset, steepness, min(distance(work, under, found), distance(work, over, found)))
 
 
 @inline
@@ -111,6 +111,12 @@ def margin(score: Vector, threshold: Threshold) -> Vector:
     return np.minimum(
         np.maximum((score - threshold[0]) * threshold[2] - threshold[1], -LARGEST_GAP), LARGEST_GAP
     )
+
+
+@inline
+def distance(like: Array, score: float, threshold: Threshold) -> float:
+    """|u − b|, rounded as lanes round it. Across a huge gap, the last bit is worth many temperatures."""
+    return abs(lane(margin(constant(like, score), threshold), 0))
 
 
 @inline

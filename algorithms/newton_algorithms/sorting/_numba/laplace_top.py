@@ -29,6 +29,7 @@ from .laplace_scans import (
     Threshold,
     decay,
     default_steepness,
+    distance,
     flush,
     locate,
     margin,
@@ -65,7 +66,7 @@ def find_threshold(
     threshold = locate(work, best, best - k, np.intp(best < count), steepness)[1]
     for v in hits:  # the other shares lack only a factor, which spares each item a second exponential
         shares[v] = constant(work, 0)
-    factor = math.exp(threshold[3] - abs(margin(lowest, threshold)))
+    factor = math.exp(threshold[3] - distance(work, lowest, threshold))
     for v in range(vectors_for(n)):
         shares[v] = share = flush(shares[v] * factor)
         sums += share
