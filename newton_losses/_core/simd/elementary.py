@@ -87,6 +87,12 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def exp_of_minus(x: Vector) -> Vector:
+    """e⁻ˣ for x ≥ 0, in fewer steps than `exp`. At the bound the exponent's bits give 0."""
+    return unguarded_exp(0 - np.minimum(x, _bias(x) * LN2))
+
+
+@inline
 def arctan(x: Vector) -> Vector:
     """For x in [0, 1]."""
     return x * _arctan_ratio(2 * x * x - 1)
@@ -113,4 +119,13 @@ def total(x: Vector) -> float:
     result = 0.0
     for index in range(WIDTH):
         result += lane(x, index)
+    return result
+
+
+@inline
+def least(x: Vector) -> float:
+    """The minimum over the lanes."""
+    result = lane(x, 0)
+    for index in range(1, WIDTH):
+        result = min(result, lane(x, index))
     return result

@@ -1,5 +1,7 @@
 """Relaxations of the metrics for which an item is relevant, by a positive label, or not."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,8 @@ from newton_losses._core.arguments import check_count
 from .._methods import Temperature
 from .._padding import masked
 from .._rank_weights import AmongTop, Reciprocal, own_rank
-from ._list_loss import IGNORE_INDEX
+from ._fused_metric import evaluate_metric
+from ._list_loss import IGNORE_INDEX, fused_on_request
 from ._metric import MetricLoss, mean_over, relevance
 
 
@@ -43,6 +46,7 @@ class RecallLoss(MetricLoss):
         )
         self.k = k
 
+    @fused_on_request(lambda loss, *call: evaluate_metric("recall", AmongTop(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -83,6 +87,7 @@ class ReciprocalRankLoss(MetricLoss):
         )
         self.k = k
 
+    @fused_on_request(lambda loss, *call: evaluate_metric("reciprocal_rank", Reciprocal(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -112,6 +117,7 @@ class AveragePrecisionLoss(MetricLoss):
         tensor(0.2500)
     """
 
+    @fused_on_request(partial(evaluate_metric, "average_precision", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

@@ -1,121 +1,116 @@
-"""NDCG's and Spearman's losses of the items' soft discounts or ranks, and their term for misplacement.
-
-Both fill in the losses and their slopes. They return False for labels that only the definition can answer.
-"""
+"""What the kernels of the metric losses share, and the one that takes any method's expectations."""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from newton_losses._core.launcher import as_array, inline, jit
+from newton_losses._core.launcher import Kernel, as_array, borrowing, count_workers, tasks_of
 from newton_losses._core.simd import Array, Arrays
-from newton_losses._core.simd.lanes import zeros
-from newton_losses._core.simd.polynomials import LN2
 
-from .lists import read_labels
+from .._losses._misplacement import MISPLACEMENT_WEIGHT
+from .._padding import Lists
+from .._request import Request
+from .lists import as_float64, optional_array
+from .metric_formulas import DIRECT, FORMULAS, INDEX_ROWS, ITEM_ROWS, SCORES, SLOPES, linearise
+from .misplacement import misplace
 from .order import argsort
+from .spread import factor_of
+from .workspace import read_row, workspace
+
+# The formula, whether to standardise the scores, whether to add the misplacement, and the results' scale.
+Options = tuple[int, bool, bool, float]
 
 
-def evaluate(
-    formula: Callable[..., bool],
-    values: Tensor,
-    labels: Tensor,
-    mask: Tensor | None,
-    weights: Tensor,
-    scale: float,
+class Prepared(NamedTuple):
+    length: int  # 0 if the loss is 0, and −1 if only the definition can answer
+    least: int  # for `misplace`, as is `rate`. All items count as least if that term is not wanted
+    factor: float  # by which the scores have been multiplied
+    constant: float  # the loss at expectations of 0
+    rate: float
+
+
+@borrowing
+def prepare(inputs: Arrays, i: int, options: Options, rows: Array, indices: Array) -> Prepared:
+    """All of list i that needs no order of the scores."""
+    (x, mask), n, scores = inputs[:2], inputs[0].shape[1], rows[SCORES]
+    count, real, overflows = read_row(x, mask, i, n, scores), 0 if len(mask) else n, 0
+    factor = factor_of(scores, n) if options[1] else 1.0
+    for j in range(n if len(mask) else 0):
+        real += mask[i, j]
+    for j in range(n):
+        overflows += (abs(scores[j]) * factor > np.finfo(x.dtype).max) & (scores[j] > -math.inf)
+        scores[j], rows[DIRECT, j] = scores[j] * factor, 0
+    if count != real or overflows:
+        return Prepared(-1, 0, factor, 0.0, 0.0)
+    constant, size, least = linearise(inputs, i, count, options[0], rows, indices)
+    count = count if size else -1 if math.isnan(constant) else 0
+    return Prepared(count, least if options[2] else count, factor, constant, MISPLACEMENT_WEIGHT / size)
+
+
+@borrowing
+def finish(rows: Array, i: int, loss: float, factor: float, scale: float, outputs: Arrays) -> None:
+    losses, gradients, slopes, _ = outputs
+    losses[i] = loss * scale
+    for j in range(gradients.shape[1]):
+        gradients[i, j] = rows[DIRECT, j] * (factor * scale)
+    for j in range(slopes.shape[1]):
+        slopes[i, j] = rows[SLOPES, j] * scale
+
+
+@Kernel
+def _of_values(worker: int, workers: int, inputs: Arrays, options: Options, outputs: Arrays) -> None:
+    (orders, values), n = inputs[6:], inputs[0].shape[1]
+    rows, indices = workspace(ITEM_ROWS, n, 0.0), workspace(INDEX_ROWS, n, 0)
+    for i in tasks_of(worker, workers, len(values)):
+        count, least, _, loss, rate = prepare(inputs[:6], i, options, rows, indices)
+        if count < 0:
+            outputs[3][0] = True
+            return
+        if count:
+            loss += misplace(rows, indices, orders[i], count, least, rate)
+            for j in range(n):
+                loss += rows[SLOPES, j] * values[i, j]
+            finish(rows, i, loss, 1.0, options[3], outputs)
+
+
+def launch(
+    kernel: Kernel,
+    own: Array | float,
+    sorts: bool,
+    formula: str,
+    lists: Lists,
+    table: Tensor,
+    misplaces: bool,
+    request: Request,
 ) -> tuple[Tensor, ...] | None:
-    soft, (grades, real) = values.numpy(), read_labels(labels, mask)
-    if mask is not None:
-        grades[~real] = math.nan  # so that padding sorts last
-    (batch, n), dtype = soft.shape, soft.dtype
-    results = np.zeros(batch, dtype), np.zeros((batch, n), dtype)
-    answered = formula((soft, grades, real, grades.argsort(1)), weights.numpy(), scale, results)
-    return tuple(map(torch.from_numpy, results)) if answered else None
+    """The losses, gradients and slopes, unless the kernel declines.
+
+    Its inputs are the scores, mask, labels, flags, items' weights and ranks' weights; the scores' order if it
+    `sorts`; and its `own`. Those that are absent are empty.
+    """
+    scores, mask = as_array(lists[0]), optional_array(lists[2], np.bool_)
+    (batch, n), dtype, declined = scores.shape, scores.dtype, np.zeros(1, np.bool_)
+    orders = np.empty((batch, 0), np.uint64)
+    if sorts:
+        orders = argsort(np.where(mask, scores, math.inf) if len(mask) else scores)
+    labels: Arrays
+    if lists[1].dtype == torch.bool:  # a copy would be eight times their size
+        labels = np.empty((0, 0)), as_array(lists[1])
+    else:
+        labels = as_float64(lists[1]), np.empty((0, 0), np.bool_)
+    inputs = scores, mask, *labels, optional_array(request.weights, dtype), table.numpy(), orders, own
+    needs_slopes = kernel is _of_values or request.order == 2
+    results = np.zeros(batch, dtype), np.zeros((batch, n), dtype), np.zeros((batch, n * needs_slopes), dtype)
+    options = FORMULAS[formula], request.standardise, misplaces, request.scale
+    kernel(count_workers(batch, batch * (n / 100 + 0.2)), inputs, options, (*results, declined))
+    return None if declined[0] else tuple(map(torch.from_numpy, results))
 
 
-@inline
-def _count(mask: Array, i: int) -> int:
-    count = 0
-    for j in range(mask.shape[1]):
-        count += mask[i, j]
-    return count
-
-
-@jit
-def ndcg(lists: Arrays, discounts: Array, scale: float, results: Arrays) -> bool:
-    (values, labels, mask, order), (losses, slopes) = lists, results
-    n, gains = labels.shape[1], zeros(labels.shape[1], 0.0)
-    for i in range(len(labels)):
-        count = _count(mask, i)
-        worst, best = labels[i, order[i, 0]], labels[i, order[i, count - 1]]
-        if count and not (worst >= 0 and best < math.inf):
-            return False
-        if not count or worst == best:
-            continue
-        label = gain = ideal = reached = 0.0
-        for q in range(count):
-            if labels[i, order[i, q]] != label:
-                label = labels[i, order[i, q]]
-                gain = math.exp(LN2 * (label - best)) * -math.expm1(-LN2 * label)
-            gains[q] = gain
-            ideal += gain * discounts[0, n - count + q]
-            reached += gain * values[i, order[i, q]]
-        losses[i], factor = scale * (1 - reached / ideal), -scale / ideal
-        for q in range(count):
-            slopes[i, order[i, q]] = gains[q] * factor
-    return True
-
-
-@jit
-def spearman(lists: Arrays, _: Array, scale: float, results: Arrays) -> bool:
-    (values, labels, mask, order), (losses, slopes) = lists, results
-    truths = zeros(labels.shape[1], 0.0)  # the labels' ranks, less their mean
-    for i in range(len(labels)):
-        count = _count(mask, i)
-        if count and math.isnan(labels[i, order[i, count - 1]]):
-            return False
-        stop, truth, variation, covariation = 0, 0.0, 0.0, 0.0
-        for q in range(count):
-            if q == stop:  # the next run of tied labels
-                while stop < count and labels[i, order[i, stop]] == labels[i, order[i, q]]:
-                    stop += 1
-                truth = (q + stop - count) / 2
-            truths[q] = truth
-            variation += truth**2
-            covariation += truth * (values[i, order[i, q]] - (count + 1) / 2)
-        if variation:
-            factor = -scale / math.sqrt(variation * (float(count) ** 3 - count) / 12)
-            losses[i] = scale + covariation * factor
-            for q in range(count):
-                slopes[i, order[i, q]] = truths[q] * factor
-    return True
-
-
-@jit
-def _gather(x: Array, order: Array, out: Array) -> None:
-    for i in range(len(x)):
-        for q in range(x.shape[1]):
-            out[i, q] = x[i, order[i, q]]
-
-
-@jit
-def _surpluses(merits: Array, by_merit: Array, by_score: Array, out: Array) -> None:
-    for i in range(len(merits)):
-        for q in range(merits.shape[1]):
-            item = by_merit[i, by_score[i, q]]
-            if merits[i, item] < math.inf:
-                out[i, item] = merits[i, by_merit[i, q]] - merits[i, item]
-
-
-def misplacement(x: Tensor, merits: Tensor, mask: Tensor | None) -> Tensor:
-    scores, worth = as_array(x), as_array(merits)
-    counted = np.isfinite(scores) if mask is None else np.isfinite(scores) & as_array(mask)
-    if not counted.all():
-        scores, worth = np.where(counted, scores, math.inf), np.where(counted, worth, math.inf)
-    by_merit, arranged, slopes = argsort(worth, stable=True), np.empty_like(scores), np.zeros_like(scores)
-    _gather(scores, by_merit, arranged)
-    _surpluses(worth, by_merit, argsort(arranged, stable=True), slopes)
-    return torch.from_numpy(slopes)
+def linear_metric(
+    values: Tensor, formula: str, lists: Lists, table: Tensor, misplaces: bool, request: Request
+) -> tuple[Tensor, ...] | None:
+    """For any method's expectations. The gradients, by the scaled scores, lack what passes through those."""
+    return launch(_of_values, as_array(values), misplaces, formula, lists, table, misplaces, request)

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from newton_losses._core.launcher import Kernel, helper, tasks_of
+from newton_losses._core.launcher import Kernel, borrowing, tasks_of
 from newton_losses._core.simd import Array, Arrays, Vector, Vectors
-from newton_losses._core.simd.elementary import exp, log, negative_log, total
+from newton_losses._core.simd.elementary import exp_of_minus, log, negative_log, total
 from newton_losses._core.simd.lanes import WIDTH, constant, where, zeros
 
-from .lists import find_groups
+from .lists import find_groups, weigh_groups
 from .softmax_rows import add_by_gap, flush_to_items, gap_weights, ranks_from, softmax, sort_list
 
 
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
     odds: Vectors  # mass/(1 − mass)
 
 
-@helper
+@borrowing
 def _condition(
     costs: Vectors, p: Vectors, groups: Array, count: int, group: Vector, within: bool, q: Vectors
 ) -> tuple[Vector, Vector]:
@@ -43,7 +43,7 @@ def _condition(
         left_out += where(inside, 0, p[j])
     for j in range(count):
         inside = group == groups[j] if within else group != groups[j]
-        q[j] = where(inside, exp(floor - costs[j]), 0)
+        q[j] = where(inside, exp_of_minus(costs[j] - floor), 0)
         partition += q[j]
     scale = left_out / partition
     for j in range(count):
@@ -52,11 +52,11 @@ def _condition(
     return log(partition) - floor, left_out
 
 
-@helper
+@borrowing
 def _row_loss(
-    costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row
+    costs: Vectors, partition: Vector, groups: Array, count: int, ranks: Vector, row: _Row, weights: Array
 ) -> Vector:
-    """Fill `row` from its probabilities, and return the sum of its cross-entropies."""
+    """Fill `row` from its probabilities, and sum its cross-entropies. `weights`, by group, may be empty."""
     p, right, rest, gradient, inverse, odds = row
     target = likeliest = zero = ranks * 0
     for j in range(count):
@@ -65,26 +65,35 @@ def _row_loss(
         odds[j] = zero
     dominant, log_partition = where(likeliest == target, -1, likeliest), log(partition)
     log_sum, left_out = _condition(costs, p, groups, count, target, np.bool_(True), right)
-    loss = negative_log(log_sum - log_partition, left_out)
+    hit = negative_log(log_sum - log_partition, left_out)
     log_sum, left_out = _condition(costs, p, groups, count, dominant, np.bool_(False), rest)
-    loss += negative_log(log_sum - log_partition, left_out)
+    miss = negative_log(log_sum - log_partition, left_out)
     for j in range(count):
         odds[groups[j]] += p[j]
-    complement, any_wrong, all_odds = zero + 1, zero, zero
+    complement, any_wrong, all_odds, others = zero + 1, zero, zero, zero
+    of_target = of_likeliest = zero + 1
     for g in range(count):
         special = (target == g) | (likeliest == g)
         mass = where(special, 0, odds[g])
         inverse[g] = where(special, 0, 1 / (1 - mass))
+        if len(weights):  # then the complements cannot share one logarithm
+            of_target, of_likeliest = (
+                where(target == g, weights[g], of_target),
+                where(likeliest == g, weights[g], of_likeliest),
+            )
+            others += weights[g] * negative_log(log(1 - mass), mass)
+            inverse[g] *= weights[g]
+        else:
+            any_wrong += mass * complement
+            complement *= 1 - mass
         odds[g] = mass * inverse[g]
-        any_wrong += mass * complement
-        complement *= 1 - mass
         all_odds += odds[g]
     for j in range(count):
-        gradient[j] = right[j] + rest[j] + p[j] * (inverse[groups[j]] - all_odds)
-    return loss + negative_log(log(complement), any_wrong)
+        gradient[j] = of_target * right[j] + of_likeliest * rest[j] + p[j] * (inverse[groups[j]] - all_odds)
+    return of_target * hit + of_likeliest * miss + others + negative_log(log(complement), any_wrong)
 
 
-@helper
+@borrowing
 def _hessian_by_gap(
     row: _Row, groups: Array, count: int, t: int, weight: Vector, by_group: Vectors, product: Vectors
 ) -> None:
@@ -120,9 +129,11 @@ def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
     costs, by_group, product = zeros(n, zero), zeros(n, zero), zeros(n, zero)
     by_gap, by_gaps = zeros(n, zero), zeros((m, m), zero)
     found, lower, items, groups = zeros(n, 0), zeros(n, 0), zeros(n, 0), zeros(n, np.uintp(0))
-    values, gaps = zeros(n, 0.0), zeros(n, scores[0, 0])
+    values, gaps, by_label = zeros(n, 0.0), zeros(n, scores[0, 0]), zeros(lists[4].shape[1], 0.0)
     for i in tasks_of(worker, workers, len(scores)):
         count = find_groups(lists, i, found, lower, values, gradients)
+        if len(by_label):
+            weigh_groups(lists[4][i], found, lower, count, by_label)
         for j in range(count):
             values[j] = scores[i, found[j]]
         sort_list(values, count, steepness, items, gaps)
@@ -132,7 +143,7 @@ def softmax_loss(worker: int, workers: int, lists: Arrays, options: tuple, outpu
         for first in range(0, count, WIDTH):
             ranks, new = ranks_from(first, count, zero)
             partition = softmax(gaps, 0, count, ranks, growth, costs, row.p)
-            loss += where(new, _row_loss(costs, partition, groups, count, ranks, row), 0)
+            loss += where(new, _row_loss(costs, partition, groups, count, ranks, row, by_label), 0)
             add_by_gap(row.gradient, 0, count, ranks, new, growth, by_gap)
             for t in curved_gaps:
                 above, below = gap_weights(ranks, t, growth)
