@@ -35,7 +35,7 @@ def _has_hessian(operation: Operation, x: Tensor) -> bool:
 def evaluate_metric(
     formula: str, weigh: RankWeights, loss: Any, lists: Lists, request: Request
 ) -> Derivatives | None:
-    """For `fused_on_request`, given the name that back ends know the `formula` by, and its rank weights."""
+    """For `fused_by`, given the name that back ends know the `formula` by, and its rank weights."""
     (x, labels, mask), operation = lists, loss._operation("expectation", weigh)
     if isinstance(operation.temperature, Tensor) or labels.requires_grad:
         return None

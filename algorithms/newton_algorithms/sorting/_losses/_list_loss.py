@@ -31,7 +31,7 @@ def _is_constant(weights: Tensor) -> bool:
     return is_concrete(weights) and not weights.requires_grad
 
 
-def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], Any]:
+def fused_by(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], Any]:
     """Ties a `_losses` to a kernel for the same formula, so that an override leaves the kernel behind.
 
     `evaluate` takes the loss, its `Lists` and a `Request`. It returns `Derivatives`, or None to leave the
@@ -73,16 +73,6 @@ def fused_on_request(evaluate: Evaluate) -> Callable[[Callable[..., Tensor]], An
         return losses
 
     return decorate
-
-
-def fused_by(evaluate: Callable[[Any, Lists, int, float], Any]) -> Callable[[Callable[..., Tensor]], Any]:
-    """`fused_on_request` for a kernel that takes only the order and the scale. The formula does the rest."""
-
-    def on_request(loss: Any, lists: Lists, request: Request) -> Any:
-        is_plain = request.weights is None and not request.standardise
-        return evaluate(loss, lists, request.order, request.scale) if is_plain else None
-
-    return fused_on_request(on_request)
 
 
 class ListLoss(nn.Module):

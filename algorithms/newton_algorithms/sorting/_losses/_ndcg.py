@@ -14,7 +14,7 @@ from .._rank_weights import Discount
 from .._request import Request
 from ._arguments import require_nonnegative
 from ._fused_metric import evaluate_metric
-from ._list_loss import IGNORE_INDEX, Derivatives, fused_on_request
+from ._list_loss import IGNORE_INDEX, Derivatives, fused_by
 from ._metric import MetricLoss, weighted
 
 
@@ -92,7 +92,7 @@ class NDCGLoss(MetricLoss):
         check_shape("the result of gain", gains, grades.shape)
         return require_nonnegative(masked(gains.to(grades.dtype), mask), "NDCG needs gains of at least 0")
 
-    @fused_on_request(_evaluate)
+    @fused_by(_evaluate)
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

@@ -12,6 +12,7 @@ from .._memory import check_memory
 from .._methods import Method, Temperature, require_matrix
 from .._methods._distributions import LOG_ZERO, log_sum_exp
 from .._padding import Lists, left_out, masked, pack
+from .._request import Request
 from ._list_loss import IGNORE_INDEX, ListLoss, fused_by
 
 
@@ -54,12 +55,19 @@ def cross_entropy_definition(method: Method, arguments: Lists, weights: Tensor |
     return terms.sum((1, 2)) * scale.masked_fill(unknown, math.nan)
 
 
-def cross_entropy(loss: ListLoss, lists: Lists, order: int, scale: float) -> tuple | None:
+def cross_entropy(loss: ListLoss, lists: Lists, request: Request) -> tuple | None:
     """A back end's `Derivatives`, and then how many items of each list count."""
-    method = loss._operation("log_mass").method
-    kernel = kernels("sorting", lists[0].device.type).get((type(method), "ranking_loss"))
-    found = None if kernel is None else kernel(method, lists, order > 0, scale)
-    return None if found is None or (order == 2 and found[2] is None) else found
+    method, weights = (
+        loss._operation("log_mass").method,
+        () if request.weights is None else (request.weights,),
+    )
+    name = "weighted_ranking_loss" if weights else "ranking_loss"
+    if (
+        kernel := kernels("sorting", lists[0].device.type).get((type(method), name))
+    ) is None or request.standardise:
+        return None
+    found = kernel(method, lists, request.order > 0, request.scale, *weights)
+    return None if found is None or (request.order == 2 and found[2] is None) else found
 
 
 class RankingLoss(ListLoss):

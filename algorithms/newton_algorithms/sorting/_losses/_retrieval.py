@@ -11,7 +11,7 @@ from .._methods import Temperature
 from .._padding import masked
 from .._rank_weights import AmongTop, Reciprocal, own_rank
 from ._fused_metric import evaluate_metric
-from ._list_loss import IGNORE_INDEX, fused_on_request
+from ._list_loss import IGNORE_INDEX, fused_by
 from ._metric import MetricLoss, mean_over, relevance
 
 
@@ -46,7 +46,7 @@ class RecallLoss(MetricLoss):
         )
         self.k = k
 
-    @fused_on_request(lambda loss, *call: evaluate_metric("recall", AmongTop(loss.k), loss, *call))
+    @fused_by(lambda loss, *call: evaluate_metric("recall", AmongTop(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -87,7 +87,7 @@ class ReciprocalRankLoss(MetricLoss):
         )
         self.k = k
 
-    @fused_on_request(lambda loss, *call: evaluate_metric("reciprocal_rank", Reciprocal(loss.k), loss, *call))
+    @fused_by(lambda loss, *call: evaluate_metric("reciprocal_rank", Reciprocal(loss.k), loss, *call))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
@@ -117,7 +117,7 @@ class AveragePrecisionLoss(MetricLoss):
         tensor(0.2500)
     """
 
-    @fused_on_request(partial(evaluate_metric, "average_precision", own_rank))
+    @fused_by(partial(evaluate_metric, "average_precision", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

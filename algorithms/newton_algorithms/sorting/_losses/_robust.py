@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._methods import Temperature
 from .._padding import Lists, left_out
+from .._request import Request
 from ._list_loss import IGNORE_INDEX, Derivatives, fused_by
 from ._ranking import RankingLoss, cross_entropy
 
@@ -27,12 +28,12 @@ def _level_off(losses: Tensor, knee: Tensor) -> Tensor:
     return knee * torch.atan(losses / knee)
 
 
-def _evaluate(loss: RankingLoss, lists: Lists, order: int, scale: float) -> Derivatives | None:
+def _evaluate(loss: RankingLoss, lists: Lists, request: Request) -> Derivatives | None:
     """The chain rule on the cross-entropy's kernel."""
-    if (found := cross_entropy(loss, lists, order, scale)) is None:
+    if (found := cross_entropy(loss, lists, request)) is None:
         return None
     losses, gradients, hessian_sum, counts = found
-    knee = _knees(gradients.shape[1], scale, losses.dtype, losses.device).take(counts)
+    knee = _knees(gradients.shape[1], request.scale, losses.dtype, losses.device).take(counts)
     slope = (knee / losses.hypot(knee)).square_()
     gradients = gradients * slope.unsqueeze(1)
 

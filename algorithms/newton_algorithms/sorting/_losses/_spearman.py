@@ -9,7 +9,7 @@ from torch import Tensor
 from .._padding import masked
 from .._rank_weights import own_rank
 from ._fused_metric import evaluate_metric
-from ._list_loss import fused_on_request
+from ._list_loss import fused_by
 from ._metric import MetricLoss, weighted
 
 
@@ -38,7 +38,7 @@ class SpearmanLoss(MetricLoss):
         tensor(2.)
     """
 
-    @fused_on_request(partial(evaluate_metric, "spearman", own_rank))
+    @fused_by(partial(evaluate_metric, "spearman", own_rank))
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:

@@ -11,7 +11,7 @@ from .._methods._distributions import LOG_ZERO
 from .._padding import Lists
 from .._rank_weights import AmongTop
 from .._request import Request
-from ._list_loss import IGNORE_INDEX, ListLoss, fused_on_request
+from ._list_loss import IGNORE_INDEX, ListLoss, fused_by
 from ._metric import mean_over, relevance
 
 
@@ -67,7 +67,7 @@ class TopKLoss(ListLoss):
         # A wider top leaves more true classes safely inside it, where a sharp loss stops teaching.
         self.standardised_temperature = 0.4 * min(k, 10) ** 0.15
 
-    @fused_on_request(_evaluate)
+    @fused_by(_evaluate)
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
