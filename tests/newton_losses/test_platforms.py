@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from newton_losses import InjectFisher, NewtonLoss
 from newton_losses._curvature import CURVATURES
 from newton_losses.diagnostics import sharpness
 from newton_losses.linalg import eigh, inv_sqrtm, solve_spd, sqrtm
 from newton_losses.nn import CovariancePooling, ZCAWhitening
+from tests.imitation import ImitatedDevice
 
 aten = torch.ops.aten
 
@@ -91,45 +91,10 @@ def test_a_running_hessian_under_tf32(tf32):
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-class OnDevice(torch.Tensor):
-    """Numbers that claim to be on another device."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, x):
-        if x.dtype == torch.float64:
-            raise TypeError("this device has no float64")
-        wrapper = torch.Tensor._make_wrapper_subclass(
-            cls, x.shape, x.stride(), x.storage_offset(), dtype=x.dtype, device="meta"
-        )
-        wrapper.numbers = x
-        return wrapper
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        raise NotImplementedError
-
-
-class WithoutFloat64(TorchDispatchMode):
-    """Makes "meta" a device that computes, and that refuses float64 and the host's tensors as MPS does."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, tensors = dict(kwargs or {}), [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
-        on_device = any(isinstance(x, OnDevice) for x in tensors)
-        if on_device and func is not aten.copy_.default:
-            assert all(isinstance(x, OnDevice) or not x.ndim for x in tensors), f"{func} mixes devices"
-        if kwargs.get("device") is not None:
-            on_device, kwargs["device"] = torch.device(kwargs["device"]).type == "meta", "cpu"
-        result = func(*tree_map_only(OnDevice, lambda x: x.numbers, args), **kwargs)
-        if func._schema.is_mutable:
-            return args[0]
-        return tree_map_only(torch.Tensor, OnDevice, result) if on_device else result
-
-
 @pytest.fixture
 def to_device(monkeypatch):
     monkeypatch.setattr("newton_losses._core.precision.DEVICES_WITHOUT_FLOAT64", {"meta"})
-    with WithoutFloat64():
+    with ImitatedDevice(float64=False):
         with pytest.raises(TypeError, match="no float64"):
             torch.ones(2).to("meta").double()
         yield lambda x: x.to("meta")

@@ -25,6 +25,8 @@ from newton_algorithms import (
 from newton_algorithms.sorting._methods import METHODS, Softmax
 from newton_losses import NewtonLoss
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 MATRIX_METHODS = [name for name, method in METHODS.items() if method.has_matrix]
 GRADED = [partial(RankingLoss, m) for m in MATRIX_METHODS]
 GRADED += [partial(loss, m) for loss in (NDCGLoss, SpearmanLoss) for m in METHODS]
