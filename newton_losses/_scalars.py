@@ -49,7 +49,8 @@ def nonzero_size(value: Scalar) -> Scalar:
 
 
 def is_finite(value: Scalar) -> Condition:
-    return value.isfinite() if isinstance(value, Tensor) else math.isfinite(value)
+    # `isfinite` takes twice as many launches.
+    return value.abs() < math.inf if isinstance(value, Tensor) else math.isfinite(value)
 
 
 def as_tensor(values: Scalar | Window, device: torch.device | str) -> Tensor:

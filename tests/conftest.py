@@ -67,12 +67,14 @@ def triton_device(request, monkeypatch):
 
 
 @pytest.fixture
-def trusted_kernels(triton_device, monkeypatch):
+def trusted_kernels(request, triton_device, monkeypatch):
     """No check comes first, so the definition cannot stand in for a wrong kernel."""
     from newton_algorithms.sorting._triton import blocks, dispatch, network_loss, network_operators
 
     monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)
     if triton_device.type == "cpu":  # the interpreter's time goes by the number of programs
+        few = settings(max_examples=8)
+        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", few, raising=False)
         for module in (network_loss, network_operators):
             monkeypatch.setattr(
                 module,

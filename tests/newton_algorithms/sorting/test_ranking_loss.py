@@ -57,6 +57,13 @@ def test_kernels_equal_the_definition(method, distribution, spread):
         assert_near(fused[2](weights), hessian, 1e-4 if spread > 1 else 10 * tolerance)
 
 
+@pytest.mark.parametrize("method", ["odd_even", "bitonic"])
+def test_weighted_kernels_equal_the_definition(method):
+    x, labels, mask = randn(5, 9, requires_grad=True), torch.randint(4, (5, 9)), torch.rand(5, 9) < 0.8
+    loss = partial(RankingLoss(method), labels=labels, mask=mask, weights=randn(9).relu())
+    assert_close((torch.autograd.grad(loss(x), x)[0], loss(x)), torch.func.grad_and_value(loss)(x))
+
+
 @every_relaxation
 def test_first_and_second_derivatives_include_the_temperature(method, distribution):
     inputs = (randn(2, 4, requires_grad=True), torch.tensor(0.7, dtype=torch.float64, requires_grad=True))

@@ -57,14 +57,11 @@ def cross_entropy_definition(method: Method, arguments: Lists, weights: Tensor |
 
 def cross_entropy(loss: ListLoss, lists: Lists, request: Request) -> tuple | None:
     """A back end's `Derivatives`, and then how many items of each list count."""
-    method, weights = (
-        loss._operation("log_mass").method,
-        () if request.weights is None else (request.weights,),
-    )
+    method = loss._operation("log_mass").method
+    weights = () if request.weights is None else (request.weights,)
     name = "weighted_ranking_loss" if weights else "ranking_loss"
-    if (
-        kernel := kernels("sorting", lists[0].device.type).get((type(method), name))
-    ) is None or request.standardise:
+    kernel = kernels("sorting", lists[0].device.type).get((type(method), name))
+    if kernel is None or request.standardise:
         return None
     found = kernel(method, lists, request.order > 0, request.scale, *weights)
     return None if found is None or (request.order == 2 and found[2] is None) else found

@@ -11,4 +11,4 @@ KERNELS: dict[Any, Callable[..., Any]] = {}
 if find_spec("triton") is not None:
     KERNELS |= {(Network, operation): operate for operation in ("matrix", "sort", "expectation", "log_top")}
     # A second copy of the loss's formula, which would take a hundred launches of its own.
-    KERNELS[Network, "ranking_loss"] = ranking_loss
+    KERNELS |= {(Network, name): ranking_loss for name in ("ranking_loss", "weighted_ranking_loss")}

@@ -68,14 +68,18 @@ class Trial:
             self.moved(items),
         )
 
-    def _losses(self, x: Tensor) -> Tensor:
-        return cross_entropy_definition(self.method, (x, self.labels, self.mask))
+    def _losses(self, x: Tensor, *weights: Tensor) -> Tensor:
+        return cross_entropy_definition(self.method, (x, self.labels, self.mask), *weights)
 
     def loss(self) -> Pairs:
         from .network_loss import losses
 
-        expected = vjp(lambda x: 0.7 * self._losses(x), self.x, self.x.new_ones(len(self.x)))
-        return list(zip(losses(*self._loss_arguments(), True, 0.7), expected, strict=True))
+        def compare(*weights: Tensor) -> Pairs:
+            expected = vjp(lambda x: 0.7 * self._losses(x, *weights), self.x, self.x.new_ones(len(self.x)))
+            found = losses(*self._loss_arguments(), True, 0.7, *map(self.moved, weights))
+            return list(zip(found, expected, strict=True))
+
+        return compare() + compare(self.draw(*self.x.shape).abs())
 
     def hessian(self) -> Pairs:
         from .network_loss import hessian_sum

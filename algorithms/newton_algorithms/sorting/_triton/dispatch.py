@@ -27,7 +27,9 @@ def operate(method: Network, operation: str, x: Tensor, count: Tensor, *weights:
     return network_operators.operate(method, operation, x, count, *weights)
 
 
-def ranking_loss(method: Network, lists: Lists, gradient: bool, scale: float) -> tuple | None:
+def ranking_loss(
+    method: Network, lists: Lists, gradient: bool, scale: float, *weights: Tensor
+) -> tuple | None:
     scores, labels, mask = lists
     if not _serves("loss", method, scores):
         return None
@@ -52,4 +54,8 @@ def ranking_loss(method: Network, lists: Lists, gradient: bool, scale: float) ->
 
         return hessian(weighted, x.new_zeros(x.shape[1]))
 
-    return *network_loss.losses(*arguments, gradient, scale), hessian_sum, count.squeeze(1)
+    return (
+        *network_loss.losses(*arguments, gradient, scale, *weights),
+        None if weights else hessian_sum,
+        count.squeeze(1),
+    )

@@ -39,6 +39,7 @@ def network_loss(
     gradients: tl.tensor,
     scale: tl.float64,
     wants_gradient: tl.int32,
+    weighs_items: tl.int32,
     DISTRIBUTION: tl.constexpr,
     COLUMNS: tl.constexpr,
     TASKS: tl.constexpr,
@@ -46,7 +47,10 @@ def network_loss(
     LOGS: tl.constexpr,
     TANGENTS: tl.constexpr,
 ) -> None:
-    """Write each task's part of a loss and its gradient, or under `TANGENTS` of a row of wH."""
+    """Write each task's part of a loss and its gradient, or under `TANGENTS` of a row of wH.
+
+    The `weights` are the lists' under `TANGENTS`, and else the items', if it `weighs_items`.
+    """
     dtype: tl.constexpr = tapes.dtype.element_ty
     columns, tasks = tl.arange(0, COLUMNS)[:, None, None], tl.arange(0, TASKS)[None, :, None]
     wires, parts = tl.arange(0, WIRES)[None, None, :], tl.cdiv(2 * n, COLUMNS)
@@ -69,9 +73,10 @@ def network_loss(
 
         column = task % parts * COLUMNS + columns
         counted, complement = column // 2 < count, column % 2 == 1
-        own = tl.load(
-            labels + i * n + tl.load(items + i * n + column // 2, counted, other=0), counted, other=0
-        )
+        owner = i * n + tl.load(items + i * n + column // 2, counted, other=0)
+        own = tl.load(labels + owner, counted, other=0)
+        if not TANGENTS:
+            weight = weight * tl.load(weights + owner, counted & (weighs_items != 0), other=1).to(dtype)
         members = real & (label == own)
         size = tl.sum(members.to(tl.int32), 2, keep_dims=True)
         lower = tl.sum((real & (label < own)).to(tl.int32), 2, keep_dims=True)
@@ -98,14 +103,22 @@ def network_loss(
 
 
 def losses(
-    method: Network, x: Tensor, labels: Tensor, count: Tensor, items: Tensor, gradient: bool, scale: float
+    method: Network,
+    x: Tensor,
+    labels: Tensor,
+    count: Tensor,
+    items: Tensor,
+    gradient: bool,
+    scale: float,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each list's loss and, if wanted, its gradient. The first `count` of `items` are the ones that count."""
     (batch, n), block = x.shape, choose_block(x.shape[1])
     parts = block.parts(2 * n)
     values, gradients = x.new_empty(batch, parts), x.new_empty(batch, parts, n)
-    arguments = labels, count, items, x, values, gradients, scale, int(gradient)
-    launch(network_loss, method, x, block, batch * parts, *arguments, LOGS=True, TANGENTS=False)
+    arguments = labels, count, items, x if weights is None else weights.contiguous(), values, gradients
+    options = scale, int(gradient), int(weights is not None)
+    launch(network_loss, method, x, block, batch * parts, *arguments, *options, LOGS=True, TANGENTS=False)
     return values.sum(1), gradients.sum(1) if gradient else torch.zeros_like(x)
 
 
@@ -119,7 +132,7 @@ def hessian_sum(
     at_once = _HESSIAN_ENTRIES_AT_ONCE // (parts * n * n)
     for scores, *lists in zip(*(tensor.split(at_once) for tensor in tensors), strict=True):
         rows = x.new_empty(len(scores), n, parts, n)
-        arguments = *lists, rows, rows, 1.0, 1
+        arguments = *lists, rows, rows, 1.0, 1, 0
         launch(network_loss, method, scores, block, rows.numel() // n, *arguments, LOGS=True, TANGENTS=True)
         total += rows.sum((0, 2))
     return (total + total.T) / 2
