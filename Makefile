@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Test workers that spin on each other's cores run many times slower.
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 ON_GPU := PYTHONPATH=.:algorithms:$$PYTHONPATH $(or $(GPU_PYTHON),$(BIN)/python) -m
+GPU_WORKERS ?= 8
+GPU_TESTS := tests/test_gpu.py tests/test_cuda.py tests/newton_losses/test_guard_kernel.py tests/newton_algorithms/sorting
 
 # The oldest torch that we allow, and the newest that we test.
 TORCH_VERSIONS := 2.11 2.14
@@ -24,7 +26,7 @@ test-versions: $(TORCH_VERSIONS:%=.venv/torch-%/installed)
 
 # GPU_PYTHON names an interpreter to use in place of .venv, for a machine that has its own torch.
 gpu: $(if $(GPU_PYTHON),,.venv/dev.installed)
-	$(ONE_THREAD) $(ON_GPU) pytest -q -n 4 --cuda -m gpu tests/test_gpu.py tests/newton_algorithms/sorting
+	$(ONE_THREAD) $(ON_GPU) pytest -q --disable-plugin-autoload -p xdist.plugin -n $(GPU_WORKERS) --cuda -m gpu $(GPU_TESTS)
 	$(ON_GPU) newton_losses speed --device cuda
 
 docs: .venv/dev.installed

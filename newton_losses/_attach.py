@@ -9,7 +9,7 @@ from torch import Tensor
 from ._call import Call, Gradients, refuse_second_derivative
 from ._core.precision import to_float64
 from ._core.torch_private import backward_keeps_graph, eager_apply, is_eager
-from ._scalars import Scalar, is_finite, nonzero_size, read
+from ._scalars import Scalar, is_finite, read
 from ._stepper import Stepper
 
 # The gradients of the loss. Its argument weights the loss's elements, or is the factor on a reduced loss.
@@ -46,10 +46,13 @@ class _Attach(torch.autograd.Function):
             gradients, call.loss = derive(relative), call.loss * relative
         else:
             upstream = read(incoming)
-            gradients = derive(nonzero_size(upstream))
+            gradients = derive(upstream)
         gradients = gradients.beside_float64()
-        weight = gradients.unit * upstream / call.divisor
-        if dtype == torch.float16 or is_finite(upstream) is not True:
+        weight = upstream * (gradients.unit / call.divisor)
+        if isinstance(upstream, Tensor) and not incoming.ndim and dtype != torch.float16:
+            # A factor that is not finite reaches y through the weight. A NaN loss keeps it from the state.
+            call.loss = call.loss.add(upstream, alpha=0)
+        elif dtype == torch.float16 or is_finite(upstream) is not True:
             # Where the ordinary gradient would overflow, the scaler must hear of it and the state must not.
             overflow = ~(gradients.rows * weight).to(dtype).isfinite()
             gradients = gradients._replace(rows=gradients.rows.masked_fill(overflow, torch.nan))

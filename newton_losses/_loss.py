@@ -18,7 +18,7 @@ from ._hessians import FusedHessians
 from ._module import NewtonModule
 from ._protocol import HessianProducts, offers_derivatives
 from ._redirect import redirect, report_loss
-from ._scalars import Scalar
+from ._scalars import Scalar, nonzero_size
 from ._stepper import Stepper
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -176,6 +176,7 @@ class NewtonLoss(NewtonModule):
             raise ValueError(IGNORES_Y)
 
         def derive(weights: Scalar) -> Gradients:
+            weights = weights if value.ndim else nonzero_size(weights)
             # A GradScaler's factor goes through the loss, or small float16 gradients would underflow.
             seed, unit = torch.ones_like(value) * weights, call.divisor / (1.0 if value.ndim else weights)
             gradient = differentiate(value, leaf, seed, graph, twice=twice)

@@ -16,7 +16,7 @@ from ._core.arguments import check_choice, check_positive, is_number
 from ._core.precision import to_float64
 from ._curvature import CURVATURES, Problem, Solution
 from ._group import Group
-from ._guard import Guard, cap_rows
+from ._guard import Guard, screen_on_device
 from ._scalars import Condition, Scalar, as_tensor, is_finite, read, where
 from ._state import State
 from ._step_info import StepInfo
@@ -112,30 +112,25 @@ class Stepper:
         (rows, unit, hessians, outputs), count = gradients, sum(counts)
         if not count or not call.rows[1]:
             return None, state
-        norm = _norm(rows) * unit
-        total, loss = norm * norm, _summed_loss(call)
-        if group.shared:
-            total, loss = map(
-                read, group.sum(torch.stack([as_tensor(x, rows.device) for x in (total, loss)]))
-            )
-        # All processes see the same total, so all skip an overflowed or NaN batch together.
-        finite = is_finite(total)
-        if finite is False:
-            return None, state
-        problem = Problem(
-            rows, unit, call.output_shape, total, loss / count, counts, group, hessians, outputs
-        )
-        if self.damping is not None:
-            return self._published(problem, self.damping, call.mask), state
 
-        size, guard = (total / count) ** 0.5, state.guard
-        bound = guard.row_bound(size, problem.loss, count, call.rows[1]) / unit
-        if (bound < math.inf) is not False:
-            problem = problem._replace(rows=cap_rows(rows, bound, blind=call.loss is None))
-        usable = finite & (total > 0) & is_finite(problem.loss) if learn else False
-        solution, rule = state.rule.step(problem, guard, usable)
-        state = State(guard.after(size, problem.loss, usable), rule)
-        return _unless_overflowed(solution, rows, finite), state
+        def pose(rows: Tensor, total: Scalar, loss: Scalar) -> Problem:
+            return Problem(rows, unit, call.output_shape, total, loss, counts, group, hessians, outputs)
+
+        summed_loss, screened = _summed_loss(call), None
+        if self.damping is None and not group.shared:
+            screened = screen_on_device(state.guard, rows, unit, summed_loss)
+        if screened is None:
+            total, loss = _totals(rows, unit, summed_loss, group)
+            # All processes see the same total, so all skip an overflowed or NaN batch together.
+            if is_finite(total) is False:
+                return None, state
+            if self.damping is not None:
+                return self._published(pose(rows, total, loss / count), self.damping, call.mask), state
+            screened = state.guard.screen(rows, unit, total, loss / count, count, blind=call.loss is None)
+        solution, rule = state.rule.step(pose(*screened[:3]), state.guard, learn and screened.usable)
+        if solution.directions is not screened.rows:
+            solution = _unless_overflowed(solution, rows, screened.finite)
+        return solution, State(screened.guard, rule)
 
     def _published(self, problem: Problem, damping: float, mask: Tensor | None) -> Solution:
         rows, finite = problem.rows, is_finite(problem.total)
@@ -155,6 +150,16 @@ def _unless_overflowed(solution: Solution, rows: Tensor, finite: Condition) -> S
     )
 
 
+def _totals(rows: Tensor, unit: Scalar, summed_loss: Scalar | None, group: Group) -> tuple[Scalar, Scalar]:
+    """Σ ‖gᵢ‖² and Σ ℓᵢ over all processes. A loss that cannot be seen counts as a constant."""
+    norm = _norm(rows) * unit
+    own = norm * norm, 0.0 if summed_loss is None else summed_loss
+    if not group.shared:
+        return own
+    total, loss = group.sum(torch.stack([as_tensor(x, rows.device) for x in own]))
+    return read(total), read(loss)
+
+
 def _norm(rows: Tensor) -> Scalar:
     if rows.is_cpu and _SAFE_NORMS[0] < (norm := _quick_norm(rows)) < _SAFE_NORMS[1]:
         return norm
@@ -172,10 +177,10 @@ def _quick_norm(rows: Tensor) -> float:
     return torch.linalg.vector_norm(rows.double() if is_half else rows).item()
 
 
-def _summed_loss(call: Call) -> Scalar:
-    """The sum of this process's samples' losses. A loss that cannot be seen counts as a constant."""
+def _summed_loss(call: Call) -> Scalar | None:
+    """The sum of this process's samples' losses, if there are any to be seen."""
     if call.loss is None or not call.rows[0]:
-        return 0.0
+        return None
     return read(to_float64(call.loss).sum() if call.loss.ndim else call.loss) * call.divisor
 
 

@@ -29,13 +29,14 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--cuda needs a GPU, and torch {torch.__version__} sees none")
 
 
-def pytest_collection_modifyitems(items):
-    """Only the sorting networks have a second back end."""
+def pytest_collection_modifyitems(config, items):
+    """The networks and Laplace sums have a second back end. The interpreter is too slow at the latter."""
+    methods = ["odd_even", "bitonic"] + ["laplace"] * config.getoption("cuda")
 
     def is_idle(item):
         options = getattr(getattr(item, "callspec", None), "params", {})
-        is_network = "network" not in options and ("odd_even" in item.name or "bitonic" in item.name)
-        return options.get("backend") == "triton" and not is_network
+        has_kernel = "network" not in options and any(method in item.name for method in methods)
+        return options.get("backend") == "triton" and not has_kernel
 
     items[:] = [item for item in items if not is_idle(item)]
 
@@ -51,16 +52,19 @@ def triton_device(request, monkeypatch):
     if find_spec("triton") is None:
         pytest.skip("Triton is for Linux")
     from newton_algorithms._backends import kernels
-    from newton_algorithms.sorting._triton import check, dispatch
+    from newton_algorithms.sorting._methods import Laplace
+    from newton_losses._core.verdicts import verdicts
 
-    monkeypatch.setattr(dispatch, "verdicts", check.Verdicts())
+    monkeypatch.setattr(verdicts, "passed", set())
+    monkeypatch.setattr(verdicts, "failed", False)
     if request.config.getoption("cuda"):
         with torch.device("cuda"):
             yield torch.empty(0).device
         return
     if version("triton").startswith("3.6."):
         pytest.skip("this Triton's interpreter cannot loop under NumPy 2.4")
-    for key, kernel in {**kernels("sorting", "cuda"), "pack": lambda x, mask: None}.items():
+    cpu_only = {"pack": lambda x, mask: None, (Laplace, "top_k_loss"): None}
+    for key, kernel in (kernels("sorting", "cuda") | cpu_only).items():
         monkeypatch.setitem(kernels("sorting", "cpu"), key, kernel)
     with np.errstate(all="ignore"):  # a kernel computes both sides of a choice
         yield torch.device("cpu")
@@ -85,6 +89,6 @@ def trusted_kernels(request, triton_device, monkeypatch):
 
 @pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.gpu)])
 def backend(request):
-    """Repeats a test whose id names a sorting network on the Triton kernels."""
+    """Repeats a test whose id names a sorting method on the Triton kernels."""
     if request.param == "triton":
         request.getfixturevalue("trusted_kernels")

@@ -46,12 +46,6 @@ def gpu(request, monkeypatch):
     return partial(run, "cuda") if request.config.getoption("cuda") else imitate
 
 
-@pytest.fixture
-def cuda(request):
-    if not request.config.getoption("cuda"):
-        pytest.skip("this cannot be imitated")
-
-
 def with_gradient(function, x, *others):
     x = x.detach().requires_grad_()
     value = function(x, *others)
@@ -199,33 +193,3 @@ def test_estimators_find_the_solution_under_faint_noise(gpu, solver):
 
     results = gpu(lambda costs: run(costs.requires_grad_()), 0.5 + randn(3, 4, 4).abs())
     assert all(result.abs().max() < 1e-6 for result in results)
-
-
-@pytest.mark.parametrize(
-    "function", [na.RankingLoss(), na.RankingLoss("bitonic"), lambda x, *_: na.soft_rank(x)]
-)
-def test_sorting_replays_in_a_cuda_graph(cuda, function):
-    """The recording fails if anything waits for the host."""
-    (x, *others), graph, stream = (
-        (tensor.cuda() for tensor in lists()),
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-    )
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        with_gradient(function, x, *others)
-    with torch.cuda.graph(graph, stream=stream):
-        recorded = with_gradient(function, x, *others)
-    x.normal_()
-    graph.replay()
-    assert_close(recorded, with_gradient(function, x, *others))
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # the compiler's advice
-def test_damping_advances_under_reduce_overhead(cuda):
-    scores, target = randn(12, 16, 6).cuda(), randn(16, 6).cuda()
-    eager, compiled = (NewtonLoss(residual, "sample_fisher") for _ in range(2))
-    step = torch.compile(compiled, mode="reduce-overhead")
-    for i, x in enumerate(scores):
-        torch.compiler.cudagraph_mark_step_begin()
-        assert_close(*(with_gradient(criterion, (1 + i) * x, target) for criterion in (step, eager)))

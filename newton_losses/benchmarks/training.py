@@ -129,7 +129,7 @@ class _Trainer:
         (loss * (fraction * self.size) if self.size > 1 and training.curvature == "none" else loss).backward()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         # A spike may overflow the norm and still be finite, so look at the entries.
-        if not math.isfinite(sum(gradient.sum().item() for gradient in gradients)):
+        if not math.isfinite(sum(torch.stack([gradient.sum() for gradient in gradients]).tolist())):
             return None
         if training.clip is not None:
             nn.utils.clip_grad_norm_(self.parameters, training.clip)

@@ -16,7 +16,7 @@ from ._symmetric import (
     symmetrised,
     underflow,
 )
-from ._torch_eigh import in_rows
+from ._torch_eigh import in_rows, is_quicker_on_host
 
 
 def _solve_graded(batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,6 +41,9 @@ def _decompose(A: Tensor, slack: float, require: str, vectors: bool) -> tuple[Te
     An eigenvalue's floor is the size of its rounding error. `require` is what `A` must be, up to `slack`:
     "symmetric", "semidefinite" or "definite".
     """
+    if is_quicker_on_host(A):
+        values, rows, floors = (x.to(A.device) for x in _decompose(A.detach().cpu(), slack, require, vectors))
+        return values, rows, floors
     A = symmetrised(A, slack)
     n, shape = A.shape[-1], A.shape[:-1]
     batch = A.reshape(-1, n, n)

@@ -1,9 +1,21 @@
 """torch's eigensolvers, for batches of any size."""
 
+import math
+
 import torch
 from torch import Tensor
 
 _LARGEST_BATCH = 16_384  # cuSOLVER's batched solver is reported to fail above about 32,000 matrices
+_LITTLE_WORK = 2**21  # matrices × n³
+# Before 2.12, torch hands cuSOLVER the matrices larger than this one at a time, a millisecond or more each.
+_LARGEST_BATCHED = 32 if torch.__version__ < "2.12" else math.inf
+_LARGEST_FOR_HOST = 256
+
+
+def is_quicker_on_host(A: Tensor) -> bool:
+    """Whether a round trip beats cuSOLVER. Its caller waits for the device in either case."""
+    n = A.shape[-1]
+    return A.is_cuda and (A.numel() * n <= _LITTLE_WORK or _LARGEST_BATCHED < n <= _LARGEST_FOR_HOST)
 
 
 def _needs_splitting(A: Tensor) -> bool:

@@ -69,19 +69,23 @@ class Operation:
         weights = self.weights(lists)
 
         def definition(x: Tensor) -> Tensor:
-            return self._definition(x, lists.count, weights) if mask is None else self._by_slots(x, mask)
+            return self._definition(x, lists.count, weights) if mask is None else self.by_slots(x, mask)
 
         found = self.linearise(lists, *weights)
         return definition(x) if found is None else fused(x, found, definition)
 
     def _unpacked(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if self.name != "rank" or not is_eager(x) or (x.is_cpu and is_concrete(x)):
-            return self._by_slots(x, mask)
-        with torch.no_grad():
-            found = self.method.linearised_ranks(x, mask)  # type: ignore[attr-defined]
-        return fused(x, found, lambda x: self._by_slots(x, mask))
+        kernel = (
+            kernels("sorting", x.device.type).get((type(self.method), "unpacked")) if is_concrete(x) else None
+        )
+        found = None if kernel is None else kernel(self.method, self.name, x, mask, self.weigh)
+        if found is None and self.name == "rank" and is_eager(x) and not (x.is_cpu and is_concrete(x)):
+            with torch.no_grad():
+                found = self.method.linearised_ranks(x, mask)  # type: ignore[attr-defined]
+        return self.by_slots(x, mask) if found is None else fused(x, found, lambda x: self.by_slots(x, mask))
 
-    def _by_slots(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def by_slots(self, x: Tensor, mask: Tensor | None, *, fuse: bool = True) -> Tensor:
+        """The result for any lists, from a kernel for packed ones if it may `fuse`."""
         slots = Slots(x, mask)
         weights = () if self.weigh is None else (slots.weights(self.weigh),)
         lists = Packed(slots.lists.x, slots.lists.count)  # `slots` moves the results back
@@ -89,7 +93,7 @@ class Operation:
         def definition(x: Tensor) -> Tensor:
             return self._definition(x, lists.count, weights)
 
-        found = self.linearise(lists, *weights) if is_concrete(lists.x) else None
+        found = self.linearise(lists, *weights) if fuse and is_concrete(lists.x) else None
         result = definition(lists.x) if found is None else fused(lists.x, found, definition)
         return getattr(slots, self.name)(result, *weights)
 

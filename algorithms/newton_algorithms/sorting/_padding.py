@@ -55,15 +55,10 @@ def left_out(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.isinf() if mask is None else x.isinf() >= mask
 
 
-def arrange(kinds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Order items by their kinds. Returns the count (B, 1) of kind 0, and each slot's item and kind."""
-    kinds, items = kinds.sort(dim=1, stable=True)
-    return (kinds == 0).sum(1, keepdim=True), items, kinds
-
-
 def pack(x: Tensor, kinds: Tensor) -> tuple[Packed, Tensor]:
-    """Arrange the items, and keep the scores of kind 0. Also returns the kind in each slot."""
-    count, items, kinds = arrange(kinds)
+    """Order the items by their kinds, and keep the scores of kind 0. Also returns the kind in each slot."""
+    kinds, items = kinds.sort(dim=1, stable=True)
+    count = (kinds == 0).sum(1, keepdim=True)
     return Packed(x.gather(1, items).masked_fill(kinds.bool(), 0), count, items), kinds
 
 

@@ -35,8 +35,12 @@ def default_steepness(values: Tensor, first: Tensor, stop: Tensor) -> Tensor:
 
 def standardising_factor(x: Tensor, mask: Tensor | None) -> Tensor:
     """What a loss multiplies each list by (B, 1), from its standard deviation."""
-    if is_concrete(x) and (kernel := kernels("sorting", x.device.type).get("standardising_factor")):
-        return kernel(x, mask)
+    kernel = kernels("sorting", x.device.type).get("standardising_factor") if is_concrete(x) else None
+    found = None if kernel is None else kernel(x, mask)
+    return define_standardising_factor(x, mask) if found is None else found
+
+
+def define_standardising_factor(x: Tensor, mask: Tensor | None) -> Tensor:
     x = x.detach()
     counted = x.abs() < SENTINEL if mask is None else (x.abs() < SENTINEL) & mask
     count = counted.sum(1, keepdim=True).clamp(min=1)

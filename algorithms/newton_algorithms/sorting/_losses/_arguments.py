@@ -53,15 +53,11 @@ def _flags(classes: Tensor, scores: Tensor, ignore_index: int) -> tuple[Tensor, 
         if flags is not None:
             return flags, None
     n, indices = scores.shape[-1], classes.unsqueeze(-1).long()
-    kept, places = indices != ignore_index, indices.clamp(0, n - 1)
-    unknown, flags = (
-        kept & (places != indices),
-        torch.zeros(scores.shape, dtype=torch.bool, device=classes.device),
-    )
-    flags = flags.scatter(-1, places, kept) if n else flags
+    flags, kept = torch.arange(n, device=classes.device) == indices, indices != ignore_index
+    known = flags.any(-1, keepdim=True)
     if not is_readable(classes):
-        return flags.to(scores.dtype).masked_fill(unknown, math.nan), kept
-    if unknown.any():
+        return torch.where(known, flags, math.nan), kept
+    if (unknown := kept & ~known).any():
         raise ValueError(
             f"class indices must be from 0 to {n - 1}; got {indices[unknown][0].item()}. "
             f"To skip a list, give it the ignore_index, which is {ignore_index}"

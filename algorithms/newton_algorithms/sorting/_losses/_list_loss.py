@@ -133,14 +133,14 @@ class ListLoss(nn.Module):
         scores = scores * standardising_factor(scores, mask) if self._standardises else scores
         return reduce(self._losses(scores, labels, mask, *weights), self.reduction)
 
-    def _mean_correction(self, mask: Tensor | None, dtype: torch.dtype) -> Tensor | float | None:
-        """The factor, unless it is 1, that takes the lists that are all padding out of a mean."""
+    def _counted_fraction(self, mask: Tensor | None, dtype: torch.dtype) -> Tensor | float | None:
+        """The divisor, unless it is 1, that takes the lists that are all padding out of a mean."""
         if mask is None or self.reduction != "mean":
             return None
         if not is_readable(mask):
-            return mask.any(1).mean(dtype=dtype).clamp(min=1 / len(mask)).reciprocal()
+            return mask.any(1).mean(dtype=dtype).clamp(min=1 / len(mask))
         counted = int(mask.any(1).count_nonzero())
-        return None if counted in (0, len(mask)) else len(mask) / counted
+        return None if counted in (0, len(mask)) else counted / len(mask)
 
     def forward(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None = None, *, weights: Tensor | None = None
@@ -158,11 +158,9 @@ class ListLoss(nn.Module):
         lists = read_lists(scores, labels, mask, self.ignore_index)
         item_weights = () if weights is None else (read_weights(weights, scores.shape, lists),)
         if scores.numel():
-            loss, correction = (
-                self._reduced(*lists, *item_weights),
-                self._mean_correction(lists[2], scores.dtype),
-            )
-            loss = loss if correction is None else loss * correction
+            loss = self._reduced(*lists, *item_weights)
+            if (fraction := self._counted_fraction(lists[2], scores.dtype)) is not None:
+                loss = loss / fraction
         else:
             loss = scores.sum(-1) if self.reduction == "none" else scores.sum()
         loss = loss.reshape(scores.shape[:-1]) if self.reduction == "none" and scores.ndim != 2 else loss
@@ -189,8 +187,8 @@ class ListLoss(nn.Module):
         lists = read_lists(scores, labels, mask, self.ignore_index)
         if (found := evaluate(loss, lists, Request(2, 1.0, None, self._standardises))) is None:
             return None
-        if (correction := self._mean_correction(lists[2], scores.dtype)) is not None:
-            found = _scaled(found, correction)
+        if (fraction := self._counted_fraction(lists[2], scores.dtype)) is not None:
+            found = _scaled(found, 1 / fraction)
         if scores.ndim == 2:
             return found[:3]
         return found[0].view(scores.shape[:-1]), found[1].view_as(scores), found[2]

@@ -1,6 +1,6 @@
 """A ranking loss that levels off for lists that are far from right."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,14 +18,10 @@ def _knee(counts: Tensor) -> Tensor:
     return -(chance * chance.log() + (1 - chance) * (-chance).log1p()) / 2
 
 
-@lru_cache(maxsize=16)
-def _knees(n: int, scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For each count. Scaling both the loss and the knee scales the result."""
-    return scale * _knee(torch.arange(n + 1, dtype=dtype, device=device))
-
-
-def _level_off(losses: Tensor, knee: Tensor) -> Tensor:
-    return knee * torch.atan(losses / knee)
+@cache  # for good, since a CUDA graph may hold the address
+def _knees(bits: int, scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each count of up to this many bits. Scaling both the loss and the knee scales the result."""
+    return (scale * _knee(torch.arange(2**bits, dtype=dtype, device="cpu"))).to(device)
 
 
 def _evaluate(loss: RankingLoss, lists: Lists, request: Request) -> Derivatives | None:
@@ -33,15 +29,16 @@ def _evaluate(loss: RankingLoss, lists: Lists, request: Request) -> Derivatives 
     if (found := cross_entropy(loss, lists, request)) is None:
         return None
     losses, gradients, hessian_sum, counts = found
-    knee = _knees(gradients.shape[1], request.scale, losses.dtype, losses.device).take(counts)
-    slope = (knee / losses.hypot(knee)).square_()
-    gradients = gradients * slope.unsqueeze(1)
+    knee = _knees(gradients.shape[1].bit_length(), request.scale, losses.dtype, losses.device).take(counts)
+    ratio = losses / knee
+    divisor = ratio.square().add_(1)
+    gradients = gradients / divisor.unsqueeze(1)
 
     def levelled_hessian_sum(weights: Tensor) -> Tensor:
         rows, curvature = gradients.nan_to_num(), weights * (2 * losses / knee.square()).nan_to_num()
-        return hessian_sum((weights * slope).nan_to_num()) - rows.T @ (curvature.unsqueeze(1) * rows)
+        return hessian_sum((weights / divisor).nan_to_num()) - rows.T @ (curvature.unsqueeze(1) * rows)
 
-    return _level_off(losses, knee), gradients, levelled_hessian_sum
+    return knee * ratio.atan(), gradients, levelled_hessian_sum
 
 
 class RobustRankingLoss(RankingLoss):
@@ -81,5 +78,5 @@ class RobustRankingLoss(RankingLoss):
     def _losses(
         self, scores: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None = None
     ) -> Tensor:
-        counts = (~left_out(scores, mask)).sum(1).to(scores.dtype)
-        return _level_off(super()._losses(scores, labels, mask, weights), _knee(counts))
+        knee = _knee((~left_out(scores, mask)).sum(1).to(scores.dtype))
+        return knee * torch.atan(super()._losses(scores, labels, mask, weights) / knee)

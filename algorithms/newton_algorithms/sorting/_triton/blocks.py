@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 LONGEST_LIST = 128
+# One program walks along a Laplace list, which suits a longer one no better than torch's operations do.
+LONGEST_WALK = 2**18
 _WARP = 32
 _COLUMNS = 8  # each thread holds one number of each. Float64 Hessians then fill its registers
 
@@ -31,3 +33,12 @@ def width(n: int) -> int:
 def choose_block(n: int, *, one_column: bool = False) -> Block:
     """Short lists share a warp, within which wires are exchanged with no barrier."""
     return Block(1 if one_column else _COLUMNS, max(1, _WARP // width(n)), width(n))
+
+
+def choose_tile(n: int) -> int:
+    """How many items of a list a program takes at a time. Each size has its own compiled kernels."""
+    return _WARP if n <= 64 else 256 if n <= 1024 else 1024
+
+
+def tile_options(tile: int) -> dict[str, int]:
+    return {"TILE": tile, "num_warps": min(tile // _WARP, 16)}

@@ -1,13 +1,9 @@
 """Starts a kernel, with the wiring and a tape for each program."""
 
 import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .._methods import Network
@@ -21,16 +17,13 @@ _MOST_PROGRAMS = 8192
 _TAPE_BYTES = 2**28
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, with one compiled form for all sizes and addresses, so that one check covers them."""
-    parameters = inspect.signature(function).parameters.values()
-    variables = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=variables)
-
-
 @functools.cache  # for good, since a CUDA graph may hold the address
 def _wiring(network: str, n: int, device: torch.device) -> Tensor:
     return torch.stack(partners(network, torch.arange(n, device="cpu")), 1).int().to(device)
+
+
+def count_programs(tasks: int, bytes_each: int, bytes_to_spare: int = 0) -> int:
+    return min(tasks, _MOST_PROGRAMS, max(_TAPE_BYTES, bytes_to_spare) // bytes_each)
 
 
 def launch(
@@ -43,7 +36,7 @@ def launch(
     dtype, layers = torch.float64 if is_thin and constants["LOGS"] else x.dtype, wiring.shape[0]
     size = layers * (FIELDS.value + block.columns) * block.tasks * block.wires
     size *= 2 if constants.get("TANGENTS") else 1
-    programs = min(-(-tasks // block.tasks), _MOST_PROGRAMS, _TAPE_BYTES // (size * dtype.itemsize))
+    programs = count_programs(-(-tasks // block.tasks), size * dtype.itemsize)
     tapes = x.new_empty(programs * size, dtype=dtype)
     shared = x, wiring, tapes, size, n, layers, tasks, 1 / method.temperature, method.limit(x.dtype)
     # Left to itself, NVIDIA's assembler spills a few registers to fit more programs on the chip.

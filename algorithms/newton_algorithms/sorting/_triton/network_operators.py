@@ -4,10 +4,11 @@ import triton.language as tl
 from torch import Tensor
 
 from newton_losses._core.autograd import Linearised
+from newton_losses._core.triton_kernel import kernel
 
 from .._methods import Network
 from .blocks import choose_block
-from .launch import kernel, launch
+from .launch import launch
 from .sweeps import LOG_ZERO, carry, carry_back, compare, open_tape, pull_back
 
 

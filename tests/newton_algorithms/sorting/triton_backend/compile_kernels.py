@@ -15,8 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from newton_algorithms.sorting._methods import DISTRIBUTIONS, Network
-from newton_algorithms.sorting._triton import network_loss, network_operators
+from newton_algorithms.sorting._methods import DISTRIBUTIONS, Laplace, Network
+from newton_algorithms.sorting._rank_weights import AmongTop
+from newton_algorithms.sorting._triton import blocks, laplace_lists, network_loss, network_operators, spread
+from newton_algorithms.sorting._triton.laplace_trial import OPERATIONS
+from newton_losses._core.verdicts import TOLERANCES
+from newton_losses._guard import Guard
+from newton_losses._guard.kernel import screen
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -40,13 +45,13 @@ def spilled_bytes(compiled):
 
 
 def call(kernel, method, x):
-    lists = method, x, x.double(), x[:, :1].long(), x.long()
+    lists = method, x, x.double()
     if kernel == "loss":
         network_loss.losses(*lists, len(x) > 1, 1.0)
     elif kernel == "hessian":
         network_loss.hessian_sum(*lists, x[:, 0])
     else:
-        network_operators.operate(method, kernel, x, lists[3], x)[1](x)
+        network_operators.operate(method, kernel, x, x[:, :1].long(), x)[1](x)
 
 
 def compile_in_place_of_running(target):
@@ -63,8 +68,34 @@ def compile_in_place_of_running(target):
     return launched
 
 
+def compile_laplace(launched, turn, everything):
+    forms = list(itertools.product(sorted({blocks.choose_tile(2**bits) for bits in range(18)}), DTYPES))
+    for place, name in enumerate(["spread", *OPERATIONS]):
+        for tile, dtype in forms if everything else [forms[(place + turn) % len(forms)]]:
+            launched.clear()
+            for x in (torch.zeros(16, 16, dtype=dtype), torch.zeros(2, dtype=dtype)[None, 1:]):
+                mask, method = None if len(x) > 1 else x == 0, Laplace("laplace", 1, "cauchy", len(x) > 1)
+                if name == "spread":
+                    spread.standardising_factor(x, mask, tile)
+                else:
+                    laplace_lists.operate(method, name, x, mask, AmongTop(1), tile)[1](x)
+            assert len({compiled.hash for compiled in launched}) == 1
+            assert tile > 32 or not spilled_bytes(launched[0]), (name, dtype)
+
+
+def compile_guard(launched, turn, everything):
+    for dtype in TOLERANCES if everything else [list(TOLERANCES)[turn]]:
+        for is_large in (False, True):
+            launched.clear()
+            screen(Guard(), torch.zeros(16, 16, dtype=dtype), 1, None, is_large)
+            screen(Guard(), torch.zeros(2, dtype=dtype)[None, 1:], *torch.ones(2).double(), is_large)
+            assert len({compiled.hash for compiled in launched}) == 1 + is_large
+
+
 def main(target, everything=False):
     launched, shapes = compile_in_place_of_running(TARGETS[target]), list(itertools.product(WIDTHS, DTYPES))
+    compile_guard(launched, list(TARGETS).index(target), everything)
+    compile_laplace(launched, 2 * list(TARGETS).index(target), everything)
     for turn, (kernel, distribution) in enumerate(itertools.product(KERNELS, DISTRIBUTIONS)):
         for n, dtype in (
             shapes if everything else [shapes[(turn + 3 * list(TARGETS).index(target)) % len(shapes)]]

@@ -8,7 +8,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from newton_algorithms import RankingLoss, soft_rank
-from newton_algorithms.sorting._triton import check, dispatch
+from newton_algorithms.sorting._triton import dispatch
+from newton_algorithms.sorting._triton.network_trial import network_trial
+from newton_losses._core import verdicts as check
 
 pytest.importorskip("triton")
 
@@ -29,12 +31,13 @@ def results(x, labels):
 @pytest.mark.parametrize("name", ["loss", "hessian", "matrix", "sort", "expectation", "log_top"])
 @pytest.mark.parametrize(("distribution", "dtype"), [("cauchy", torch.float32), ("gaussian", torch.float64)])
 def test_right_kernels_pass_with_a_wide_margin(trusted_kernels, triton_device, name, distribution, dtype):
-    assert check.relative_error(name, distribution, 16, dtype, triton_device) < check.TOLERANCES[dtype] / 20
+    error = check.relative_error(network_trial, name, distribution, 16, dtype, triton_device)
+    assert error < check.TOLERANCES[dtype] / 20
 
 
 def test_each_kernel_is_checked_once_whatever_surrounds_the_first_call(triton_device, monkeypatch):
     trials, compare = [], check.relative_error
-    monkeypatch.setattr(check, "relative_error", lambda *key: trials.append(key[0]) or compare(*key))
+    monkeypatch.setattr(check, "relative_error", lambda *key: trials.append(key[1]) or compare(*key))
     (x, labels), state = torch.randn(2, 2, 4), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(triton_device.type):
         soft_rank(x, "odd_even")
@@ -52,8 +55,8 @@ def cannot_compile(*_, **__):
 @pytest.mark.parametrize("factor", [1.01, math.nan, None])
 def test_a_wrong_or_broken_kernel_gives_one_warning_and_right_results(triton_device, monkeypatch, factor):
     def wrong(*arguments, right=network_loss.losses):
-        values, gradients = right(*arguments)
-        return values, gradients * factor
+        values, gradients, counts = right(*arguments)
+        return values, gradients * factor, counts
 
     monkeypatch.setattr(network_loss, "losses", wrong if factor else cannot_compile)
     monkeypatch.setattr(network_operators, "operate", cannot_compile)

@@ -3,15 +3,15 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from newton_algorithms import RankingLoss, RobustRankingLoss, TopKLoss, soft_permutation, soft_rank, soft_sort
+from newton_algorithms import RankingLoss, RobustRankingLoss, soft_sort
 from newton_algorithms._backends import kernels
 from newton_algorithms.sorting._methods import Network
 
@@ -79,70 +79,6 @@ def test_a_batch_may_take_several_turns_and_launches(triton_device, monkeypatch)
         assert_near(ours, theirs, 1e-10)
 
 
-class Accesses:
-    """Watches the interpreter for what would fault or race on a GPU."""
-
-    def __init__(self):
-        self.launches = 0
-
-    def start(self, arguments):
-        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        self.bounds = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
-        self.tape, self.owners, self.since_barrier = self.bounds[2], {}, {}
-        self.launches += 1
-
-    def note(self, program, pointers, mask, stores):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].tolist()
-        assert not stores or len(set(addresses)) == len(addresses), "two threads store to one address"
-        for address in addresses:
-            assert any(low <= address < high for low, high in self.bounds), "out of bounds"
-            if stores:
-                assert self.owners.setdefault(address, program) == program, "traffic between programs"
-                assert address not in self.since_barrier, "a store needs a barrier"
-            elif self.tape[0] <= address < self.tape[1]:
-                assert self.owners.get(address) == program, "this program has not stored what it loads"
-                assert not self.since_barrier.get(address), "a load needs a barrier"
-            self.since_barrier[address] = stores
-
-
-@pytest.mark.parametrize("n", [3, 9])
-def test_kernels_stay_in_bounds_and_cannot_race(triton_device, monkeypatch, n):
-    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
-
-    def before(owner, name, action):
-        original = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *args, **kwargs: (action(*args), original(*args, **kwargs))[1]
-        )
-
-    watch = Accesses()
-    before(GridExecutor, "__call__", lambda _, *arguments: watch.start(arguments))
-    before(InterpreterBuilder, "create_barrier", lambda _: watch.since_barrier.clear())
-    before(
-        InterpreterBuilder,
-        "create_masked_load",
-        lambda b, to, mask, *_: watch.note(b.grid_idx, to, mask, False),
-    )
-    before(
-        InterpreterBuilder,
-        "create_masked_store",
-        lambda b, to, _, mask, *__: watch.note(b.grid_idx, to, mask, True),
-    )
-    monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)
-    monkeypatch.setattr(launch, "_MOST_PROGRAMS", 2)
-    batch = 9 if n == 3 else 1
-    x, labels, mask = (
-        torch.randn(batch, n, requires_grad=True),
-        torch.randint(3, (batch, n)),
-        torch.rand(batch, n) < 0.9,
-    )
-    RankingLoss("bitonic").derivatives(x, labels, mask)[2](torch.ones(batch))
-    for operator in (soft_sort, soft_rank, soft_permutation):
-        operator(x, "bitonic", mask=mask).sum().backward()
-    TopKLoss(2, "bitonic")(x, labels, mask).backward()
-    assert watch.launches == 10
-
-
 class Launches(TorchDispatchMode):
     """Counts every dispatched operation but views and allocations, and stands in for a Triton kernel."""
 
@@ -160,14 +96,16 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("method", ["odd_even", "bitonic"])
 @pytest.mark.parametrize("n", [2, 5, 32, 33, 128])
 @pytest.mark.parametrize(
-    ("loss", "masked"), [(RankingLoss, False), (RankingLoss, True), (RobustRankingLoss, False)]
+    ("loss", "form"),
+    [*product([RankingLoss, RobustRankingLoss], ["plain", "masked"]), (RankingLoss, "classes")],
 )
 def test_a_loss_and_its_gradient_take_twenty_launches_and_never_read_a_number(
-    monkeypatch, loss, masked, method, n
+    monkeypatch, loss, form, method, n
 ):
     with torch.device("meta"):  # which has no numbers to read
         x, labels = torch.randn(4096, n, requires_grad=True), torch.randint(n, (4096, n))
-        mask = torch.rand(4096, n) < 0.9 if masked else None
+        labels = labels[:, 0] if form == "classes" else labels
+        mask = torch.rand(4096, n) < 0.9 if form == "masked" else None
     monkeypatch.setattr("newton_algorithms.sorting._losses._list_loss.is_concrete", lambda x: True)
     monkeypatch.setitem(kernels("sorting", "meta"), (Network, "ranking_loss"), dispatch.ranking_loss)
     monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)

@@ -1,4 +1,4 @@
-"""The spike guard: it caps a gradient that has jumped much further than the loss has."""
+"""The spike guard's rule and its state."""
 
 import math
 from typing import NamedTuple
@@ -6,17 +6,41 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._scalars import TINY, Condition, Scalar, Window, as_tensor, is_finite, maximum, push, read, where
+from .._scalars import TINY, Condition, Scalar, Window, as_tensor, is_finite, maximum, push, read, where
 
 WINDOW = 64
-_WARM_UP = 8
+WARM_UP = 8
 _SPIKE_FACTOR = 20.0
-_USUAL_DEVIATIONS = 8.0
+USUAL_DEVIATIONS = 8.0
 # In a smaller batch one honest row can be the whole norm, so it is judged as if the batch had this size.
 _SMALL_BATCH = 25
 _FEW_OUTPUTS = 16
 
 _EMPTY = (math.inf,) * WINDOW
+
+
+def allowances(count: int, outputs: int) -> tuple[float, float]:
+    """How far a batch's size may exceed a calm one's: in any case, and for each unit of excess loss."""
+    factor = _SPIKE_FACTOR * max(1.0, _SMALL_BATCH / count) ** 0.5
+    # One event among many numbers raises their root mean square by this much more than their mean.
+    return factor, (count * max(1.0, outputs / _FEW_OUTPUTS)) ** 0.5
+
+
+class Screened(NamedTuple):
+    """A batch after the guard: the arguments of `Guard.screen`, with any spike in the rows capped.
+
+    Attributes:
+        finite: Whether the total is. If not, the rows are unchanged.
+        usable: Whether a running state may learn from the batch.
+        guard: After it has done so.
+    """
+
+    rows: Tensor
+    total: Scalar
+    loss: Scalar
+    finite: Condition
+    usable: Condition
+    guard: "Guard"
 
 
 class Guard(NamedTuple):
@@ -30,14 +54,24 @@ class Guard(NamedTuple):
     sizes: Window = _EMPTY
     losses: Window = _EMPTY
 
-    def row_bound(self, size: Scalar, loss: Scalar, count: int, outputs: int) -> Scalar:
+    def screen(
+        self, rows: Tensor, unit: Scalar, total: Scalar, loss: Scalar, count: int, *, blind: bool
+    ) -> Screened:
+        """Judge `count` samples by their `total` ‖gᵢ‖² and mean `loss`. Here, gᵢ is `unit · rows`."""
+        size, finite = (total / count) ** 0.5, is_finite(total)
+        bound = where(finite, self._row_bound(size, loss, count, rows.shape[1]) / unit, math.inf)
+        if (bound < math.inf) is not False:
+            rows = _cap_rows(rows, bound, blind=blind)
+        usable = finite & (total > 0) & is_finite(loss)
+        after = Guard(push(self.sizes, size, usable), push(self.losses, loss, usable))
+        return Screened(rows, total, loss, finite, usable, after)
+
+    def _row_bound(self, size: Scalar, loss: Scalar, count: int, outputs: int) -> Scalar:
         """The norm at which to cap a batch's `count` rows of `outputs`. Infinite unless it is a spike."""
-        factor = _SPIKE_FACTOR * max(1.0, _SMALL_BATCH / count) ** 0.5
+        factor, concentration = allowances(count, outputs)
         if isinstance(size, float) and isinstance(self.sizes, tuple) and size <= factor * min(self.sizes):
             return math.inf  # nearly every batch ends here
         calm_size, excess = self._against_calm(loss, size.device if isinstance(size, Tensor) else "cpu")
-        # One event among many numbers raises their root mean square by this much more than their mean.
-        concentration = (count * max(1.0, outputs / _FEW_OUTPUTS)) ** 0.5
         is_spike = size > calm_size * maximum(concentration * excess, factor)
         return where(is_spike, calm_size * count**0.5, math.inf)
 
@@ -53,13 +87,10 @@ class Guard(NamedTuple):
         calm = 4 * torch.arange(WINDOW, device=device) < seen
         calm_losses = torch.where(calm, losses[order], math.nan)
         centre = calm_losses.nanmedian()
-        height = centre.abs().minimum(_USUAL_DEVIATIONS * (calm_losses - centre).abs().nanmedian())
+        height = centre.abs().minimum(USUAL_DEVIATIONS * (calm_losses - centre).abs().nanmedian())
         excess = read((loss - centre).abs() / (height + TINY))
-        known = (read(seen) >= _WARM_UP) & is_finite(excess)
+        known = (read(seen) >= WARM_UP) & is_finite(excess)
         return where(known, read(torch.where(calm, sizes, 0).amax()), math.inf), excess
-
-    def after(self, size: Scalar, loss: Scalar, usable: Condition) -> "Guard":
-        return Guard(push(self.sizes, size, usable), push(self.losses, loss, usable))
 
     def largest_size(self, device: torch.device) -> Scalar:
         """Infinite until the window is full."""
@@ -75,7 +106,7 @@ class Guard(NamedTuple):
         return cls._make(map(tuple, torch.where(windows[0] > 0, windows, math.inf).tolist()))
 
 
-def cap_rows(rows: Tensor, bound: Scalar, *, blind: bool) -> Tensor:
+def _cap_rows(rows: Tensor, bound: Scalar, *, blind: bool) -> Tensor:
     """Shorten the rows whose norm exceeds `bound`.
 
     A guard that is `blind` to the loss would take a confident model's mistake for a spike. So it spares the

@@ -1,0 +1,48 @@
+"""The guard's Triton kernel against its definition."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from newton_losses._core.verdicts import TOLERANCES, relative_error
+from newton_losses._guard import Guard
+from newton_losses._guard.dispatch import guard_trial
+from newton_losses._scalars import as_tensor
+
+pytest.importorskip("triton")
+
+from newton_losses._guard.kernel import screen
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_the_right_kernel_passes_its_trial(triton_device, dtype, is_large):
+    with torch.device("cpu"):
+        assert relative_error(guard_trial, "", is_large, dtype, triton_device) < TOLERANCES[dtype] / 2
+
+
+@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize(("shape", "is_large"), [((1, 1), False), ((40, 3), False), ((3, 3000), True)])
+def test_a_run_with_spikes_ties_and_overflows(triton_device, shape, is_large, blind):
+    on_host, on_device, capped = Guard(), Guard(), 0
+    for step in range(75):
+        rows, loss = 1 + torch.rand(shape) * (step % 3), 2 + torch.randn(()).item() / 10 * (step % 5 > 0)
+        rows[0] *= {4: 1e6, 15: 1e3, 19: 1e30, 25: math.inf, 26: math.nan, 40: 1e6, 41: 1e6, 70: 1e6}.get(
+            step, 1
+        )
+        rows *= {30: 0, 50: 1e8}.get(step, 1)
+        loss = 0.0 if blind else {40: 1e9, 41: math.nan}.get(step, loss)
+        total, unit = rows.double().square().sum().item() / 4, torch.tensor(0.5).double() if step % 2 else 0.5
+        expected = on_host.screen(rows.cpu(), 0.5, total, loss, len(rows), blind=blind)
+        summed_loss = None if blind else as_tensor(loss * len(rows), triton_device)
+        found = screen(on_device, rows.T.contiguous().T, unit, summed_loss, is_large)
+        assert_close(found.rows.cpu(), expected.rows, equal_nan=True)
+        for ours, right in zip((*found[1:-1], *found.guard), (*expected[1:-1], *expected.guard), strict=True):
+            assert_close(as_tensor(ours, "cpu"), as_tensor(right, "cpu"), equal_nan=True)
+        on_host, on_device = expected.guard, found.guard
+        capped += bool((found.rows < rows).any())
+    assert capped >= 2
