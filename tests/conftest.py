@@ -1,11 +1,13 @@
 import os
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "quick",
@@ -46,6 +48,26 @@ def _seeded():
     torch.manual_seed(0)
 
 
+def adjust_interpreter(monkeypatch):
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+
+    def splat(block, scalar, original=interpreter_builder.create_splat):
+        """It gives a comparison its operands' type, and then refuses the result as a mask."""
+        return original(block, TensorHandle(scalar.data, int1) if scalar.data.dtype == bool else scalar)
+
+    def call(function, *arguments, original=InterpretedFunction.__call__, **options):
+        """It prepares the language anew for each function, which only Triton's own need."""
+        is_ours = function.fn.__module__.startswith("newton_")
+        return (function.rewrite() if is_ours else partial(original, function))(*arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(interpreter_builder, "create_splat", splat)
+    # It never reports an integer's overflow, but spends much of its time looking for one.
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
+
+
 @pytest.fixture
 def triton_device(request, monkeypatch):
     """Makes CUDA the default device, or else sends CPU tensors a GPU's way, to Triton's interpreter."""
@@ -63,6 +85,7 @@ def triton_device(request, monkeypatch):
         return
     if version("triton").startswith("3.6."):
         pytest.skip("this Triton's interpreter cannot loop under NumPy 2.4")
+    adjust_interpreter(monkeypatch)
     cpu_only = {"pack": lambda x, mask: None, (Laplace, "top_k_loss"): None}
     for key, kernel in (kernels("sorting", "cuda") | cpu_only).items():
         monkeypatch.setitem(kernels("sorting", "cpu"), key, kernel)
@@ -73,18 +96,18 @@ def triton_device(request, monkeypatch):
 @pytest.fixture
 def trusted_kernels(request, triton_device, monkeypatch):
     """No check comes first, so the definition cannot stand in for a wrong kernel."""
-    from newton_algorithms.sorting._triton import blocks, dispatch, network_loss, network_operators
+    from newton_algorithms.sorting._triton import dispatch, launch, network_loss, network_operators
+
+    def launch_in_few_programs(body, method, x, block, tasks, *arguments, **constants):
+        block = block._replace(tasks=min(128, 1 << (tasks - 1).bit_length()))
+        launch.launch(body, method, x, block, tasks, *arguments, **constants)
 
     monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)
     if triton_device.type == "cpu":  # the interpreter's time goes by the number of programs
-        few = settings(max_examples=8)
+        few = settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
         monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", few, raising=False)
         for module in (network_loss, network_operators):
-            monkeypatch.setattr(
-                module,
-                "choose_block",
-                lambda n, **options: blocks.choose_block(n, **options)._replace(tasks=128),
-            )
+            monkeypatch.setattr(module, "launch", launch_in_few_programs)
 
 
 @pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.gpu)])

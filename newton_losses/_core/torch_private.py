@@ -1,13 +1,11 @@
 """Every private call into torch, so that a new release of it can break only this file."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_eager(x: Tensor) -> bool:
@@ -42,7 +40,7 @@ def shadows_collectives(model: Any) -> bool:
     return model._join_config.enable and not model._join_config.throw_on_early_termination
 
 
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -4,7 +4,7 @@ From Y = A and Z = I, each step forms T from ZY and sets Y ← YT, Z ← TZ, so 
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,10 +69,7 @@ class Diagonal(NamedTuple):
         )
 
 
-Iterate = TypeVar("Iterate", Dense, Diagonal)
-
-
-def run(y: Iterate, weights: list[Weights], inverse: bool) -> Iterate:
+def run[Iterate: (Dense, Diagonal)](y: Iterate, weights: list[Weights], inverse: bool) -> Iterate:
     """Z if `inverse`, else Y, after a step for each of `weights`. Products with Z = I are skipped."""
     z = t = y.step(*weights[0])
     for k, step in enumerate(weights[1:]):

@@ -3,14 +3,12 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._core.torch_private import is_concrete
-
-Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
 def is_on_host(x: Tensor) -> bool:
@@ -30,7 +28,7 @@ def kernels(module: str) -> Any:
     return importlib.import_module(f"._numba.{module}", __package__)
 
 
-def with_kernel(module: str) -> Callable[[Definition], Definition]:
+def with_kernel[Definition: Callable[..., Any]](module: str) -> Callable[[Definition], Definition]:
     """First try the function of the same name in this module of `_numba`.
 
     It sees only eager calls on the CPU that autograd does not record. It returns None for whatever it leaves

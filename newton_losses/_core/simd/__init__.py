@@ -1,11 +1,11 @@
 """The SIMD numbers that all kernels compute with, and the types of kernels' arguments."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray
-Arrays: TypeAlias = tuple[Array, ...]
+type Array = np.ndarray
+type Arrays = tuple[Array, ...]
 # These exist only in compiled code, so Python has no class for them.
-Vector: TypeAlias = Any  # a value of `Lanes`, `Dual` or `Extended`
-Vectors: TypeAlias = Any  # an array of such values
+type Vector = Any  # a value of `Lanes`, `Dual` or `Extended`
+type Vectors = Any  # an array of such values

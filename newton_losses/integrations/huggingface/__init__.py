@@ -25,6 +25,8 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(import_module(_MODULES[name], __name__), name)
     except ModuleNotFoundError as error:
+        if error.name is None:  # transformers reports any failure of its own imports so
+            raise
         raise ModuleNotFoundError(
             f"{name} needs {error.name}: pip install 'newton-losses[huggingface]'", name=error.name
         ) from error

@@ -32,7 +32,10 @@ def as_batched_cotangent(function, x):
     [
         lambda function, x: torch.vmap(function)(x),
         lambda function, x: torch.compile(function, backend="eager", fullgraph=True)(x),
-        lambda function, x: torch.jit.trace(function, x, check_trace=False),
+        pytest.param(
+            lambda function, x: torch.jit.trace(function, x, check_trace=False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer"),
+        ),
         in_forward_mode,
         as_batched_cotangent,
     ],

@@ -1,7 +1,7 @@
 """Compiles the kernels for a GPU that need not be there: `python compile_kernels.py sm_90 [--all]`.
 
 It goes through the library's own launches, and fails if a kernel for up to 32 items spills to memory.
-Without `--all`, each pairing of a kernel and a distribution gets one of the widths and dtypes.
+Without `--all`, each kernel gets some of the widths, dtypes and distributions, and other targets get others.
 """
 
 import itertools
@@ -97,9 +97,8 @@ def main(target, everything=False):
     compile_guard(launched, list(TARGETS).index(target), everything)
     compile_laplace(launched, 2 * list(TARGETS).index(target), everything)
     for turn, (kernel, distribution) in enumerate(itertools.product(KERNELS, DISTRIBUTIONS)):
-        for n, dtype in (
-            shapes if everything else [shapes[(turn + 3 * list(TARGETS).index(target)) % len(shapes)]]
-        ):
+        is_due = (turn + turn // len(DISTRIBUTIONS)) % len(TARGETS) == list(TARGETS).index(target)
+        for n, dtype in shapes if everything else [shapes[turn % len(shapes)]] * is_due:
             launched.clear()
             call(kernel, Network("odd_even", 0.1, distribution), torch.zeros(16, n, dtype=dtype))
             # Other sizes and an odd address must meet the same code, which is all that gets checked.

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd.functional import vjp
 from torch.testing import assert_close
@@ -47,7 +47,6 @@ def test_right_kernels_pass_with_a_wide_margin(triton_device, name, dtype):
 
 @pytest.mark.parametrize("temperature", [None, 0.02, 5.0])
 @pytest.mark.parametrize("arguments", ARGUMENTS)
-@settings(max_examples=12)
 @given(entries=st.lists(st.tuples(SCORES, st.integers(0, 4)), min_size=1, max_size=11))
 def test_values_and_gradients_with_ties_wide_gaps_infinities_and_padding(arguments, temperature, entries):
     x, real = torch.tensor(entries, dtype=torch.float64).T[:, None]
