@@ -105,7 +105,8 @@ def trusted_kernels(request, triton_device, monkeypatch):
     monkeypatch.setattr(dispatch.verdicts, "trusts", lambda *_: True)
     if triton_device.type == "cpu":  # the interpreter's time goes by the number of programs
         few = settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
-        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", few, raising=False)
+        for name in ("use", "unwrapped"):  # the second is what an earlier parameter's run has left
+            monkeypatch.setattr(request.function, f"_hypothesis_internal_{name}_settings", few, raising=False)
         for module in (network_loss, network_operators):
             monkeypatch.setattr(module, "launch", launch_in_few_programs)
 
