@@ -13,7 +13,7 @@ sorter = DiffSortNet("odd_even", N, steepness=10, distribution="logistic")
 def ranking_loss(scores: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     _, soft = sorter(scores)  # diffsort's matrix is [item, rank]
     truth = nn.functional.one_hot(values.argsort().argsort(), N).float()
-    return nn.functional.binary_cross_entropy(soft.clamp(0, 1), truth)
+    return nn.functional.binary_cross_entropy(soft.masked_fill(soft > 1, 1), truth)  # rounding can exceed 1
 
 
 def make_lists(count: int) -> tuple[torch.Tensor, torch.Tensor]:

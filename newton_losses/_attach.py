@@ -51,7 +51,7 @@ class _Attach(torch.autograd.Function):
         weight = upstream * (gradients.unit / call.divisor)
         if isinstance(upstream, Tensor) and not incoming.ndim and dtype != torch.float16:
             # A factor that is not finite reaches y through the weight. A NaN loss keeps it from the state.
-            call.loss = call.loss.add(upstream, alpha=0)
+            call.loss = call.loss + 0 * upstream
         elif dtype == torch.float16 or is_finite(upstream) is not True:
             # Where the ordinary gradient would overflow, the scaler must hear of it and the state must not.
             overflow = ~(gradients.rows * weight).to(dtype).isfinite()

@@ -1,6 +1,5 @@
 """What only a real CUDA device can show: waits, graphs, mixed precision, the compiler and NCCL."""
 
-import math
 import sys
 from functools import partial
 
@@ -221,27 +220,3 @@ def test_training_commands(monkeypatch, tmp_path, line):
     with pytest.raises(SystemExit, match="0"):
         main()
     assert {run.diverged for run in load_runs(tmp_path / "results.json")} == {False}
-
-
-@pytest.mark.parametrize("curvature", CURVATURES)
-@pytest.mark.parametrize("shape", [(32, 6), (64, 900)])
-def test_spikes_are_capped_as_on_the_cpu(curvature, shape):
-    def loss(y, q):
-        return (y - q).square().mean() + (y[0, 0].abs() + 1e-30).sqrt() / 100
-
-    scores, target = randn(30, *shape), randn(shape)
-    scores[[12, 25], 0, 0] = 1e-20
-    make = partial(NewtonLoss, loss, curvature)
-    expected = steps(make, scores, target)
-    assert expected[12].norm() < 10 < with_gradient(loss, scores[12], target)[1].norm()
-    assert_near(steps(make, scores.cuda(), target.cuda()), expected, 1e-6)
-
-
-@pytest.mark.parametrize("factor", [math.inf, math.nan])
-def test_a_loss_scale_that_is_not_finite_leaves_the_state_alone(factor):
-    criterion, (x, labels, _) = NewtonLoss(na.RankingLoss(), "sample_fisher"), lists()
-    x, labels = x.float().cuda().requires_grad_(), labels.cuda()
-    criterion(x, labels).backward()
-    before = criterion.get_extra_state()
-    assert not torch.autograd.grad(criterion(x, labels) * factor, x)[0].isfinite().any()
-    assert criterion.get_extra_state().equal(before)

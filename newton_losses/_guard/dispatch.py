@@ -10,13 +10,13 @@ from .._core.verdicts import Pairs, verdicts
 from .._scalars import Scalar, as_tensor
 from .definition import WINDOW, Guard, Screened
 
-_HAS_TRITON = find_spec("triton") is not None
+_DEVICE_TYPE = "cuda" if find_spec("triton") else None  # torch calls ROCm's devices "cuda" too
 _MOST_IN_ONE_PROGRAM = 2**14
 
 
 def screen_on_device(guard: Guard, rows: Tensor, unit: Scalar, summed_loss: Scalar | None) -> Screened | None:
     """`Guard.screen` of one process's batch, or None where the definition must serve."""
-    if not (rows.is_cuda and _HAS_TRITON and is_concrete(rows)) or isinstance(summed_loss, float):
+    if isinstance(summed_loss, float) or rows.device.type != _DEVICE_TYPE or not is_concrete(rows):
         return None
     if any(isinstance(x, Tensor) and x.device != rows.device for x in (unit, summed_loss)):
         return None

@@ -6,6 +6,8 @@ import torch
 from diffsort import DiffSortNet
 from torch import Tensor, nn
 
+from .._core.bounds import clamp_beyond
+
 
 @lru_cache(maxsize=8)
 def _network(method: str, n: int, temperature: float, distribution: str, device: torch.device) -> DiffSortNet:
@@ -48,4 +50,4 @@ class NaiveRankingLoss(nn.Module):
             matrix = (_logits(self.method, scores) / self.temperature).softmax(-1)
         truth = torch.eye(n, dtype=matrix.dtype, device=matrix.device)[labels.argsort(dim=-1, stable=True)]
         # Rounding can leave an entry just above 1, which torch refuses.
-        return nn.functional.binary_cross_entropy(matrix.clamp(0, 1), truth, reduction=self.reduction)
+        return nn.functional.binary_cross_entropy(clamp_beyond(matrix, 0, 1), truth, reduction=self.reduction)

@@ -1,15 +1,19 @@
 """The guard's Triton kernel against its definition."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from newton_losses._core.verdicts import TOLERANCES, relative_error
+from newton_algorithms import RankingLoss
+from newton_losses import InjectFisher, NewtonLoss
+from newton_losses._core.verdicts import TOLERANCES, relative_error, verdicts
+from newton_losses._curvature import CURVATURES
 from newton_losses._guard import Guard
 from newton_losses._guard.dispatch import guard_trial
-from newton_losses._scalars import as_tensor
+from newton_losses._scalars import as_tensor, read
 
 pytest.importorskip("triton")
 
@@ -46,3 +50,58 @@ def test_a_run_with_spikes_ties_and_overflows(triton_device, shape, is_large, bl
         on_host, on_device = expected.guard, found.guard
         capped += bool((found.rows < rows).any())
     assert capped >= 2
+
+
+@pytest.fixture
+def use_kernel(triton_device, monkeypatch):
+    """Once called, the wrapper treats the device as a GPU. It must then meet the kernel."""
+
+    def switch():
+        if triton_device.type == "cpu":
+            monkeypatch.setattr("newton_losses._guard.dispatch._DEVICE_TYPE", "cpu")
+            monkeypatch.setattr(read, "__code__", (lambda value: value.double()).__code__)
+            monkeypatch.setattr(verdicts, "trusts", lambda trial, *_: verdicts.passed.add((trial,)) or True)
+
+    yield switch
+    assert guard_trial in {key[0] for key in verdicts.passed}
+
+
+def spiky(y, q):
+    return (y - q).square().mean() + (y[0, 0].abs() + 1e-30).sqrt() / 100
+
+
+def layered():
+    layer = InjectFisher()
+    return lambda y, q: spiky(layer(y), q)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        *((partial(NewtonLoss, spiky, curvature), (100, 6)) for curvature in CURVATURES),
+        (partial(NewtonLoss, spiky), (2, 9000)),
+        (layered, (100, 6)),
+    ],
+)
+def test_the_wrapper_caps_spikes_as_on_the_cpu(use_kernel, make, shape):
+    def gradients(scores, target):
+        criterion, leaves = make(), [y.detach().requires_grad_() for y in scores]
+        return torch.stack([torch.autograd.grad(3 * criterion(y, target), y)[0] for y in leaves]).cpu()
+
+    scores, target = torch.randn(14, *shape).double(), torch.randn(shape).double()
+    scores[12, 0, 0] = 1e-20
+    with torch.device("cpu"):
+        expected = gradients(scores.cpu(), target.cpu())
+    use_kernel()
+    assert expected[12].norm() < 10  # of 1e8
+    assert_close(gradients(scores, target), expected)
+
+
+@pytest.mark.parametrize("factor", [math.inf, math.nan])
+def test_a_loss_scale_that_is_not_finite_leaves_the_state_alone(use_kernel, factor):
+    criterion, (x, labels) = NewtonLoss(RankingLoss(), "sample_fisher"), torch.randn(2, 3, 4)
+    use_kernel()
+    criterion(x.requires_grad_(), labels).backward()
+    before = criterion.get_extra_state()
+    assert not torch.autograd.grad(criterion(x, labels) * factor, x)[0].isfinite().any()
+    assert criterion.get_extra_state().equal(before)

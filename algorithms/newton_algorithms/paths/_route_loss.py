@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from newton_losses._core.arguments import REDUCTIONS, check_choice, check_count, reduce
+from newton_losses._core.bounds import clamp_beyond
 from newton_losses._core.torch_private import is_concrete
 
 from ..smoothing._declaration import check_wrapper_dims
@@ -96,7 +97,7 @@ class RouteLoss(nn.Module):
             observed, solvable = inner(finite(costs), routes, graph.dims), costs
         else:
             observed = inner(finite(costs), routes, graph.dims) + total((-costs).relu(), graph.dims)
-            solvable = costs.clamp(min=0)
+            solvable = clamp_beyond(costs, 0)
         losses = observed - soft_distance(solvable, operands, check_temperature(self.temperature))
         check_excess(
             losses,

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from newton_losses._core.autograd import Linearised
+from newton_losses._core.bounds import clamp_beyond
 
 PHI_OFFSET = 1e-10
 LOG_ZERO = -1e30  # −inf would give NaN gradients
@@ -45,7 +46,7 @@ def _log_gaussian(v: Tensor) -> Tensor:
     # Autograd through torch's own log_ndtr is far off in the tail.
     far = v.clamp(0, 1e12) * 0.5**0.5
     log_tail = torch.log(torch.special.erfcx(far) / 2) - far * far
-    return torch.where(v > 0, log_tail, torch.log1p(-_gaussian(-v.clamp(max=0))))
+    return torch.where(v > 0, log_tail, torch.log1p(-_gaussian(-clamp_beyond(v, high=0))))
 
 
 def _reciprocal(v: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def _reciprocal(v: Tensor) -> Tensor:
 
 
 def _optimal(v: Tensor) -> Tensor:
-    middle = v.clamp(-0.25, 0.25)
+    middle = clamp_beyond(v, -0.25, 0.25)
     tail = 0.0625 / v.abs().clamp(min=0.25)
     return torch.where(v == middle, 0.5 - middle, torch.where(v < 0, 1 - tail, tail))
 

@@ -166,7 +166,7 @@ class Laplace(Method):
         lists = _SortedLists(self, x, count)
         outside = ((weights == 0) & lists.real).sum(1, keepdim=True)
         height = lists.heights(lists.thresholds(outside), x).squeeze(1)
-        logs = torch.where(height > 0, -height - math.log(2), torch.log1p(-height.clamp(max=0).exp() / 2))
+        logs = torch.where(height < 0, torch.log1p(-height.clamp(max=0).exp() / 2), -height - math.log(2))
         return torch.where(outside == count, LOG_ZERO, logs * (outside > 0))
 
     def rank_hessian(

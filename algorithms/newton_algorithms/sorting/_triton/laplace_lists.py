@@ -114,6 +114,7 @@ def laplace_operator(
 def operate(
     method: Laplace, operation: str, x: Tensor, mask: Tensor | None, weigh: RankWeights | None, tile: int
 ) -> Linearised:
+    mask = None if mask is None else mask.clone()  # the backward pass must see the same one
     (batch, n), x, masks = x.shape, x.detach(), mask_arguments(x, mask)
     scores, items = masked(x, mask, math.nan).contiguous().sort(dim=1, stable=True)
     weights, largest = scores, torch.finfo(x.dtype).max
