@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # compiling makes millions of objects
     if not config.getoption("cuda"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
     elif not torch.cuda.is_available():
@@ -44,8 +46,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _seeded(request):
+    # Where CUDA has not started, seeding it formats a traceback, which takes longer than most tests.
+    (torch if request.config.getoption("cuda") else torch.default_generator).manual_seed(0)
 
 
 def adjust_interpreter(monkeypatch):

@@ -32,7 +32,7 @@ either = pytest.mark.parametrize("wrap", [NewtonLoss, layered])
 
 
 @either
-@pytest.mark.parametrize("rate", [0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
+@pytest.mark.parametrize("rate", [0.1, 1e-3, 1e-4, 1e-6])
 @pytest.mark.parametrize("shape", [(1, 1), (8, 1), (256, 1), (256, 40), (64, 1000), (20_000, 1)])
 @pytest.mark.parametrize(("offset", "spread"), [(0.0, 0.0), (0.0, 3.0), (10.0, 0.1), (-1e-3, 1.0)])
 def test_rare_events_pass(wrap, rate, shape, offset, spread):

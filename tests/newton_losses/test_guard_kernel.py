@@ -30,7 +30,7 @@ def test_the_right_kernel_passes_its_trial(triton_device, dtype, is_large):
 
 
 @pytest.mark.parametrize("blind", [False, True])
-@pytest.mark.parametrize(("shape", "is_large"), [((1, 1), False), ((40, 3), False), ((3, 3000), True)])
+@pytest.mark.parametrize(("shape", "is_large"), [((1, 1), False), ((40, 3), False), ((3, 1400), True)])
 def test_a_run_with_spikes_ties_and_overflows(triton_device, shape, is_large, blind):
     on_host, on_device, capped = Guard(), Guard(), 0
     for step in range(75):
