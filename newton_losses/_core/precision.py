@@ -22,7 +22,9 @@ def to_float64(x: Tensor) -> Tensor:
 
 def cast_like(x: Tensor, like: Tensor) -> Tensor:
     """`x.to(like)`, changing the dtype first, for a device that cannot take the one that `x` has."""
-    return x.to(like.dtype).to(like.device)
+    # Compiled by torch 2.11, an autograd function that ends in a `to` with no effect gets a zero gradient.
+    x = x if x.dtype == like.dtype else x.to(like.dtype)
+    return x if x.device == like.device else x.to(like.device)
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
