@@ -44,13 +44,18 @@ def _records(network: tl.tuple, layer: tl.tensor, KIND: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _partners(network: tl.tuple, layer: tl.tensor) -> tl.tuple:
-    """Each wire's partner, which is itself if it rests, and 1 for the lower of the two or else −1."""
+def _partners(network: tl.tuple, layer: tl.tensor) -> tl.tensor:
+    """Each wire's partner, which is itself if it rests."""
     wiring, n, _, count, wires, _, _ = network
     entries = wiring + (2 * layer * n + wires)
     too_short = tl.load(entries + n, wires < n, other=n)
-    partner = tl.where(too_short < count, tl.load(entries, wires < n, other=0), wires)
-    return partner, tl.where(partner < wires, -1, 1)
+    return tl.where(too_short < count, tl.load(entries, wires < n, other=0), wires)
+
+
+@triton.jit
+def _side(network: tl.tuple, partner: tl.tensor) -> tl.tensor:
+    """1 for the lower of two wires, or else −1."""
+    return tl.where(partner < network[4], -1, 1)
 
 
 @triton.jit
@@ -72,8 +77,9 @@ def compare(
     # Distant values that have been mixed lie close together again, and float32 would lose their gaps.
     layers, wires, x = network[2], network[4], x.to(tl.float64)
     for layer in range(layers):
-        partner, side = _partners(network, layer)
-        other, active = _exchange(x, partner), partner != wires
+        partner = _partners(network, layer)
+        # With the side before the exchange, Triton 3.6 fails to compile some kernels for AMD.
+        other, side, active = _exchange(x, partner), _side(network, partner), partner != wires
         gap = (side * (other - x)).to(steepness.dtype)
         tail, log_tail, hazard, curvature = tail_at_distance(tl.abs(gap), steepness, DISTRIBUTION)
         tail, hazard, ordered = tl.where(active, tail, 0), tl.where(active, hazard, 0), gap >= 0
@@ -140,7 +146,7 @@ def carry(
     layers, dcolumns = network[2], tl.zeros_like(columns)
     for step in range(layers):
         layer = layers - 1 - step if TRANSPOSED else step
-        partner = _partners(network, layer)[0]
+        partner = _partners(network, layer)
         fields, block = _records(network, layer, _VALUES)
         other, keep, take = _exchange(columns, partner), _read(fields, _KEEP), _read(fields, _TAKE)
         if LOGS:
@@ -173,7 +179,7 @@ def carry_back(
     layers, dadjoint = network[2], tl.zeros_like(adjoint)
     for step in range(layers):
         layer = step if TRANSPOSED else layers - 1 - step
-        partner = _partners(network, layer)[0]
+        partner = _partners(network, layer)
         fields, block = _records(network, layer, _VALUES)
         keep_rate = _read(fields, _KEEP_RATE)
         if LOGS:
@@ -203,8 +209,8 @@ def pull_back(
     layers, dadjoint = network[2], tl.zeros_like(adjoint)
     for step in range(layers):
         layer = layers - 1 - step
-        partner, side = _partners(network, layer)
-        fields = _records(network, layer, _VALUES)[0]
+        partner = _partners(network, layer)
+        side, fields = _side(network, partner), _records(network, layer, _VALUES)[0]
         follow = _read(fields, _FOLLOW)
         if TANGENTS:
             dfields = _records(network, layer, _TANGENTS)[0]
